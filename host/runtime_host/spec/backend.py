@@ -1,0 +1,58 @@
+"""Backend: what a plugin registers, through the entry-point group `runtime_host`."""
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from .engine import Capability, Engine, hookspec
+
+SPEC_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A model's files on this machine."""
+
+    path: Path
+    runtime_class: str = "safetensors"
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to run a model. None leaves the choice to the backend, which refuses any value that it cannot honour."""
+
+    quantize: Literal["q8_0", "q4_0"] | None = None
+    context: int | None = None
+    kv_tokens: int | None = None
+    max_lanes: int | None = None
+    threads: int | None = None
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def spec_version(self) -> int:
+        """The SPEC_VERSION that it was written for, as a literal."""
+
+    @property
+    def runtime_classes(self) -> Set[str]:
+        """The kinds of artifact that it reads."""
+
+    @property
+    def priority(self) -> int:
+        """Of the usable backends, the highest is chosen; cpu_amx has 10. One below 0 runs only when it is named."""
+
+    def probe(self) -> Capability:
+        """Whether it can run on this machine; if not, why, and what to install. Keep it quick."""
+
+    def open(self, artifact: Artifact, options: Options) -> Engine:
+        """Load a model, or raise LoadError. It is called in the model's own worker process."""
+
+
+class Plugin(Protocol):
+    @hookspec
+    def runtime_host_backends(self) -> Sequence[Backend]:
+        """The backends of this plugin. Import heavy libraries in `open`, not in the entry module."""

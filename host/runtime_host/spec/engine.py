@@ -1,0 +1,94 @@
+"""Engine: the contract that the host drives, declared as pluggy hook specs.
+
+Mark each method of an implementation with `@hookimpl`, and keep the names of its arguments. One thread calls them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import pluggy
+
+from .plan import TickEvents, TickPlan
+from .state import StateSpace
+
+PROJECT = "runtime_host"
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+Capability = Literal[True] | str
+"""True, or a sentence that says why not. A request that needs the feature is refused with that sentence."""
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    arithmetic_id: str
+    capabilities: Mapping[str, Capability]
+    """Of "exact", "seeds", "logprobs", "prompt_logprobs", "logit_bias" and "penalties". One not listed is lacking."""
+    vocabulary: int
+    context: int
+    """The most tokens in one lane, prompt and reply together. One lane of this length always fits the pages."""
+    max_lanes: int
+    tick_rows: int
+    """The most prefill rows and decodes in one plan, together."""
+    page_tokens: int
+    pages: int
+    page_bytes: int = 0
+    precision: str = ""
+    """The format of the weights, for people to read."""
+    spaces: tuple[StateSpace, ...] = ()
+
+    def capability(self, name: str) -> Capability:
+        return self.capabilities.get(name, f"This backend does not support {name}.")
+
+
+class Memory(NamedTuple):
+    """Pages. The three add up to `EngineInfo.pages`."""
+
+    held: int
+    """By lanes and seeds."""
+    cached: int
+    """Kept for reuse, and evicted on demand."""
+    free: int
+
+
+class Seed(NamedTuple):
+    """A single-use lease on a cached prefix. It has nothing to do with the sampling seed."""
+
+    handle: int
+    length: int
+
+
+class Engine(Protocol):
+    """The seed hooks are needed only with the capability "seeds"."""
+
+    @hookspec(firstresult=True)
+    def describe(self) -> EngineInfo:
+        """What this Engine is and can do. It never changes."""
+
+    @hookspec(firstresult=True)
+    def memory(self) -> Memory:
+        """How the pages are used now. A lane holds enough for the tokens that it was admitted with or has run."""
+
+    @hookspec(firstresult=True)
+    def tick(self, plan: TickPlan) -> TickEvents:
+        """Run a plan to its end, or raise PlanRefused and change nothing. A fault in one lane ends only that lane."""
+
+    @hookspec(firstresult=True)
+    def space_match(self, tokens: Sequence[int], namespace: str) -> int:
+        """The length of the longest cached prefix of `tokens`. It changes nothing, and promises nothing."""
+
+    @hookspec(firstresult=True)
+    def seed_acquire(self, tokens: Sequence[int], namespace: str) -> Seed:
+        """Pin as long a prefix of `tokens` as it can, perhaps none. The lease lapses after SEED_LEASE_TICKS ticks."""
+
+    @hookspec(firstresult=True)
+    def seed_release(self, handle: int) -> None:
+        """Give up a lease. One that has lapsed or been used is no error."""
+
+    @hookspec(firstresult=True)
+    def close(self) -> None:
+        """Free everything."""
+
+
+SEED_LEASE_TICKS = 8

@@ -1,0 +1,95 @@
+"""What the host asks of one tick, and what comes back. A lane is one generation, named by an integer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from .sampling import Drawn, Sampling
+
+
+@dataclass(frozen=True)
+class Generation:
+    """All that decides a reply, besides the model and the prompt."""
+
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    sampling_seed: int = 0
+    choice: int = 0
+    """Which of a request's replies this is. Each has noise of its own."""
+    stop_tokens: frozenset[int] = frozenset()
+    alternatives: int | None = None
+    """If not None, report each token's logprob and this many of the likeliest tokens."""
+    namespace: str = ""
+    """Cached state is shared only within a namespace."""
+
+
+class Admit(NamedTuple):
+    """Open a lane, and reserve the state for its tokens."""
+
+    lane: int
+    tokens: Sequence[int]
+    generation: Generation
+    seed: int | None = None
+    """A lease on a cached prefix of `tokens`, which this uses up. Prefill starts where it ends."""
+    generated: int = 0
+    """How many of the last `tokens` are the lane's own reply so far, when it resumes."""
+    score_from: int | None = None
+    """Report the logprobs of the prompt from this position on. It must lie past the seed, and past 0."""
+
+
+class Prefill(NamedTuple):
+    """Run `rows` of a lane's tokens, from its position. Reaching the end of them draws the next token."""
+
+    lane: int
+    position: int
+    rows: int
+
+
+class Decode(NamedTuple):
+    """Run up to `steps` steps. Each gives one token, or more where drafts are accepted."""
+
+    lane: int
+    steps: int = 1
+
+
+class Retire(NamedTuple):
+    """Close a lane. Its whole pages are cached as they fill; `publish` caches the last, partial one too."""
+
+    lane: int
+    publish: bool = True
+
+
+class TickPlan(NamedTuple):
+    """Validated whole, then run in the order of the fields."""
+
+    sequence: int
+    """Rises from one accepted plan to the next."""
+    retires: Sequence[Retire] = ()
+    admits: Sequence[Admit] = ()
+    prefills: Sequence[Prefill] = ()
+    decodes: Sequence[Decode] = ()
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    ERROR = "error"
+
+
+@dataclass(slots=True)
+class Emit:
+    """What one lane produced in a tick. A finished lane stays open until it is retired."""
+
+    lane: int
+    tokens: list[Drawn] = field(default_factory=list)
+    """The stop token, if one was drawn, is the last."""
+    scores: list[Drawn] = field(default_factory=list)
+    """The next of the prompt's logprobs."""
+    finish: Finish | None = None
+    error: str | None = None
+
+
+class TickEvents(NamedTuple):
+    sequence: int
+    emits: Sequence[Emit]
