@@ -15,7 +15,7 @@ from .weights import Ints, Weight
 T = TypeVar("T")
 
 
-@dataclass_transform(frozen_default=True, eq_default=False)
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 def op(cls: type[T]) -> type[T]:
     """Declare an op: immutable, and equal only to itself."""
     return dataclass(frozen=True, eq=False, repr=False)(cls)
