@@ -1,0 +1,27 @@
+"""Qwen2 and Qwen2.5: biases on queries, keys and values, and an optional sliding window in the later layers."""
+
+from pydantic import PositiveInt
+
+from .checkpoint import Checkpoint
+from .config import WindowedConfig
+from .decoder import Decoder, Model
+
+SKIPPED = ("*.rotary_emb.inv_freq",)
+
+
+class Config(WindowedConfig):
+    vocab_size: PositiveInt = 151936
+    intermediate_size: PositiveInt = 22016
+    num_key_value_heads: PositiveInt | None = 32
+    max_position_embeddings: PositiveInt = 32768
+    use_sliding_window: bool = False
+    max_window_layers: int = 28
+
+    def window(self, layer: int) -> int | None:
+        may_slide = self.layer_types is not None or layer >= self.max_window_layers
+        return super().window(layer) if self.use_sliding_window and may_slide else None
+
+
+def build(checkpoint: Checkpoint, context: int | None) -> Model:
+    checkpoint.skip(*SKIPPED)
+    return Decoder(checkpoint, checkpoint.config(Config), qkv_bias=True).model(context)

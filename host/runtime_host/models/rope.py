@@ -1,0 +1,127 @@
+"""Rotary position tables. Each kind of scaling is a class, chosen by `rope_type`."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+
+from runtime_host.spec import Floats, Weight
+
+
+class Rotation(BaseModel, allow_inf_nan=False):
+    rope_theta: float = Field(10_000.0, gt=1)
+    partial_rotary_factor: Literal[1] = 1
+
+    def frequencies(self, head_size: int) -> Floats:
+        """Radians a position, for each pair of columns."""
+        exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+        return 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+
+    def amplitude(self) -> float:
+        return 1.0
+
+    def reach(self, max_position_embeddings: int) -> int:
+        """The longest context that the model is meant for."""
+        return max_position_embeddings
+
+    def table(self, context: int, head_size: int) -> Weight:
+        """Each position's cosines, then its sines."""
+
+        def read() -> Floats:
+            # Models are trained on angles rounded to float32, and at long positions that rounding shows.
+            angles = np.outer(np.arange(context, dtype=np.float32), self.frequencies(head_size)).astype(np.float64)
+            return np.hstack([trig(angles) * self.amplitude() for trig in (np.cos, np.sin)], dtype=np.float32)
+
+        return Weight("rope", (context, head_size), "f32", read)
+
+
+class Default(Rotation):
+    rope_type: Literal["default"]
+
+
+class Interpolated(Rotation):
+    """Slows each frequency by up to `factor`."""
+
+    factor: PositiveFloat
+
+    def slowed(self, plain: Floats) -> Floats:
+        """How far each frequency moves: from 0 (kept as it is) to 1 (divided by `factor`)."""
+        return np.ones_like(plain)
+
+    def frequencies(self, head_size: int) -> Floats:
+        plain = super().frequencies(head_size)
+        share = self.slowed(plain).clip(0, 1)
+        return np.asarray(plain / self.factor * share + plain * (1 - share), np.float32)
+
+
+class Linear(Interpolated):
+    rope_type: Literal["linear"]
+
+
+class Llama3(Interpolated):
+    rope_type: Literal["llama3"]
+    original_max_position_embeddings: PositiveInt
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+
+    def slowed(self, plain: Floats) -> Floats:
+        turns = plain * (self.original_max_position_embeddings / math.tau)
+        return (self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)
+
+    @model_validator(mode="after")
+    def _check_band(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must exceed low_freq_factor")
+        return self
+
+
+class Yarn(Interpolated):
+    rope_type: Literal["yarn"]
+    original_max_position_embeddings: PositiveInt
+    attention_factor: PositiveFloat | None = None
+    mscale: float = Field(0, ge=0)
+    mscale_all_dim: float = Field(0, ge=0)
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    truncate: bool = True
+
+    def slowed(self, plain: Floats) -> Floats:
+        pairs = len(plain)
+        # The pairs that turn beta_fast and beta_slow times over the original context bound the ramp.
+        first, last = (
+            pairs * math.log(self.original_max_position_embeddings / (turns * math.tau), self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        return (np.arange(pairs, dtype=np.float32) - first) / (last - first or 0.001)
+
+    def amplitude(self) -> float:
+        growth = 0.1 * math.log(max(self.factor, 1))
+        above, below = (self.mscale, self.mscale_all_dim) if self.mscale and self.mscale_all_dim else (1, 0)
+        return self.attention_factor or (1 + growth * above) / (1 + growth * below)
+
+    def reach(self, max_position_embeddings: int) -> int:
+        """Qwen's instructions for long contexts add the scaling, and leave max_position_embeddings as it was."""
+        return max(max_position_embeddings, int(self.original_max_position_embeddings * self.factor))
+
+
+RopeParameters = Annotated[Default | Linear | Llama3 | Yarn, Field(discriminator="rope_type")]
+
+
+def gather_rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge `rope_parameters` with the older `rope_scaling` and top-level fields, in transformers' precedence."""
+    nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
+        raise ValueError("rope_parameters or rope_scaling must be one flat object, for all layers")
+    layers = (
+        {"rope_type": nested.get("type", "default")},
+        {"original_max_position_embeddings": config["max_position_embeddings"]},
+        {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")},
+        nested,
+        {"original_max_position_embeddings": config.get("original_max_position_embeddings")},
+    )
+    return {key: value for layer in layers for key, value in layer.items() if value is not None}
