@@ -1,0 +1,91 @@
+"""Rewrites a Graph into the ops and weight formats that one Device has."""
+
+from collections.abc import Callable, Mapping, Set
+from dataclasses import fields, replace
+from functools import cache, partial
+from typing import Any
+
+from runtime_host.spec import (
+    BLOCK,
+    CORE,
+    Batch,
+    Device,
+    Embed,
+    Format,
+    Graph,
+    Linear,
+    Op,
+    Program,
+    Result,
+    Sample,
+    Scan,
+    Weight,
+)
+
+from .sampling import draw
+
+HOST_LOGITS = "<logits for the host>"
+
+
+def compile_graph(
+    graph: Graph, device: Device, most_rows: int, most_picks: int, quantize: Format | None = None
+) -> Program:
+    """Lower and compile. Where the Device has no `Sample`, the program fetches the logits and draws on the host."""
+    graph = lower(graph, device, quantize)
+    sample = next((effect for effect in graph.effects if isinstance(effect, Sample)), None)
+    if sample is None or Sample in device.ops:
+        return device.compile(graph, most_rows, most_picks)
+    effects = tuple(effect for effect in graph.effects if effect is not sample)
+    program = device.compile(Graph({**graph.outputs, HOST_LOGITS: sample.logits}, effects), most_rows, most_picks)
+
+    def run(batch: Batch) -> Result:
+        outputs = dict(program(replace(batch, draws=())).outputs)
+        logits = outputs.pop(HOST_LOGITS)
+        return Result(outputs, [draw(row, request) for row, request in zip(logits, batch.draws, strict=True)])
+
+    return run
+
+
+def lower(graph: Graph, device: Device, quantize: Format | None = None) -> Graph:
+    """The same Graph in the Device's ops, but for `Sample`, and with its matrices in the Device's formats."""
+
+    @cache
+    def convert(weight: Weight, quantisable: bool) -> Weight:
+        if len(weight.shape) < 2:
+            return weight
+        if quantize and quantisable and weight.shape[1] % BLOCK == 0:
+            weight = weight.converted(quantize)
+        return weight if weight.format in device.formats else weight.converted("f32")
+
+    def convert_weights(op: Op) -> Op:
+        quantisable = bool(quantize) and (isinstance(op, Linear) or (isinstance(op, Embed) and op.by == "token"))
+        return _substitute(op, Weight, partial(convert, quantisable=quantisable))
+
+    return _rewrite(_lower_ops(graph, CORE | {Sample, *device.ops}), convert_weights)
+
+
+def _lower_ops(graph: Graph, known: Set[type[Op]]) -> Graph:
+    # A lowering may itself use ops beyond the core.
+    while any(type(op) not in known for op in graph.ops):
+        graph = _rewrite(graph, lambda op: op if type(op) in known else op.lower())
+    return _rewrite(graph, lambda op: replace(op, body=_lower_ops(op.body, CORE)) if isinstance(op, Scan) else op)
+
+
+def _rewrite(graph: Graph, change: Callable[[Op], Op]) -> Graph:
+    """Pass each op through `change`, once it reads the changed ops in place of its old sources."""
+    new: dict[Op, Op] = {}
+    for op in graph.ops:
+        new[op] = change(_substitute(op, Op, new.__getitem__))
+    return Graph({name: new[op] for name, op in graph.outputs.items()}, tuple(new[op] for op in graph.effects))
+
+
+def _substitute(op: Op, kind: type, change: Callable[[Any], object]) -> Op:
+    """A copy of `op` in which every operand of one kind has passed through `change`."""
+
+    def visit(value: object) -> object:
+        if isinstance(value, tuple):
+            return tuple(map(visit, value))
+        return change(value) if isinstance(value, kind) else value
+
+    operands: Mapping[str, Any] = {field.name: visit(getattr(op, field.name)) for field in fields(op) if field.init}
+    return replace(op, **operands)

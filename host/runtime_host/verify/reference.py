@@ -1,0 +1,164 @@
+"""The reference Device: the core ops in plain NumPy, which every other Device is checked against.
+
+It is exact because every sum runs within one row, over contiguous float32, in NumPy's own loops. BLAS is never
+called, since its order of summation follows the number of rows and threads.
+"""
+
+import hashlib
+import math
+import platform
+from collections.abc import Callable, Iterator, Mapping, Set
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from runtime_host import spec
+from runtime_host.spec import PAGE_TOKENS, Batch, Floats, Format, Graph, Op, Result, Segment, StateSpace, Weight
+
+FUNCTIONS: Mapping[str, np.ufunc] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "max": np.maximum,
+    "less": np.less,
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+}
+
+
+class ReferenceDevice:
+    exact: spec.Capability = True
+    ops: Set[type[Op]] = frozenset()
+    formats: Set[Format] = frozenset()
+
+    def __init__(self) -> None:
+        self._pages: dict[StateSpace, NDArray[Any]] = {}
+
+    @property
+    def arithmetic_id(self) -> str:
+        # The lowerings and the host's sampler are this Device's kernels too, and NumPy picks its loops by CPU.
+        host = Path(__file__).parents[1]
+        sources = [Path(__file__), host / "executor/sampling.py", *sorted(host.glob("spec/*.py"))]
+        loops = repr(np.lib.introspect.opt_func_info()).encode()
+        digest = hashlib.sha256(b"".join([loops, *(source.read_bytes() for source in sources)])).hexdigest()
+        return f"reference/{platform.machine()}/numpy-{np.__version__}/{digest[:16]}"
+
+    def free_bytes(self) -> int:
+        return spec.available_bytes()
+
+    def page_bytes(self, space: StateSpace) -> int:
+        shape, dtype = _page_layout(space)
+        return math.prod(shape) * dtype.itemsize
+
+    def compile(self, graph: Graph, most_rows: int, most_picks: int) -> spec.Program:
+        floats = cache(Weight.floats)
+        for op in graph.ops:
+            if isinstance(op, spec.Embed | spec.Linear):
+                floats(op.table if isinstance(op, spec.Embed) else op.weight)
+        return partial(self._run, graph, floats)
+
+    def allocate(self, space: StateSpace, pages: int) -> None:
+        shape, dtype = _page_layout(space)
+        self._pages[space] = np.zeros((pages, *shape), dtype)
+
+    def read_page(self, space: StateSpace, page: int) -> bytes:
+        return bytes(self._pages[space][page].tobytes())
+
+    def write_page(self, space: StateSpace, page: int, content: bytes) -> None:
+        shape, dtype = _page_layout(space)
+        self._pages[space][page] = np.frombuffer(content, dtype).reshape(shape)
+
+    def close(self) -> None:
+        self._pages.clear()
+
+    @np.errstate(all="ignore")
+    def _run(self, graph: Graph, floats: Callable[[Weight], Floats], batch: Batch) -> Result:
+        last_reader = {source: op for op in graph.ops for source in op.sources}
+        values: dict[Op, Floats] = {}
+        for op in graph.ops:
+            values[op] = np.ascontiguousarray(self._evaluate(op, values, floats, batch), np.float32)
+            for source in set(op.sources).difference(graph.outputs.values()):
+                if last_reader[source] is op:
+                    del values[source]
+        return Result({name: values[op] for name, op in graph.outputs.items()})
+
+    def _evaluate(
+        self, op: Op, values: Mapping[Op, Floats], floats: Callable[[Weight], Floats], batch: Batch
+    ) -> ArrayLike:
+        def operand(x: spec.Operand) -> Floats | float:
+            return values[x] if isinstance(x, Op) else floats(x) if isinstance(x, Weight) else float(x)
+
+        match op:
+            case spec.Input():
+                return np.array(batch.inputs[op.name])
+            case spec.Embed(by="token"):
+                return floats(op.table).take(batch.tokens, axis=0)
+            case spec.Embed():
+                return floats(op.table)[[position for _, position in _rows(batch)]]
+            case spec.Linear():
+                products = [np.einsum("oi,i->o", floats(op.weight), row) for row in values[op.x]]
+                return np.reshape(products, (-1, op.width))
+            case spec.Map():
+                return FUNCTIONS[op.function](*map(operand, op.operands))
+            case spec.Reduce():
+                return FUNCTIONS[op.function].reduce(values[op.x].reshape(-1, op.width, op.size), axis=2)
+            case spec.Take():
+                return np.hstack([values[part] for part in op.parts]).take(op.columns, axis=1)
+            case spec.Pick():
+                return values[op.x][list(batch.picks)]
+            case spec.Store():
+                self._store(op, values[op.keys], values[op.values], batch)
+                return values[op.keys][:, :0]
+            case spec.Attend():
+                return [self._attend(op, q, *row) for q, row in zip(values[op.queries], _rows(batch), strict=True)]
+            case spec.Scan():
+                inputs = zip(_rows(batch), *(values[x] for x in op.rows), strict=True)
+                return [self._scan(op, floats, segment, position, rows) for (segment, position), *rows in inputs]
+        raise spec.Unsupported(f"{type(op).__name__} is not a core op")
+
+    def _store(self, op: spec.Store, keys: Floats, values: Floats, batch: Batch) -> None:
+        for (segment, position), key, value in zip(_rows(batch), keys, values, strict=True):
+            page = segment.extents[op.space.name].pages[position // PAGE_TOKENS]
+            self._pages[op.space][page, op.layer, position % PAGE_TOKENS] = key, value
+
+    def _attend(self, op: spec.Attend, query: Floats, segment: Segment, position: int) -> Floats:
+        heads, size, extent = op.space.heads, op.space.head_size, segment.extents[op.space.name]
+        end = position + 1 if op.causal else extent.length
+        start = max(0, end - op.window) if op.window else 0
+        page, slot = np.divmod(np.arange(start, end), PAGE_TOKENS)
+        seen = self._pages[op.space][np.take(extent.pages, page), op.layer, slot].astype(np.float32)
+        keys, values = seen.reshape(-1, 2, heads, size).swapaxes(0, 1)
+        scores = np.einsum("hgd,nhd->hgn", query.reshape(heads, -1, size), keys, order="C") * op.scale
+        odds = np.exp(scores - scores.max(axis=2, keepdims=True))
+        mixed: Floats = np.einsum("hgn,nhd->hgd", odds / odds.sum(axis=2, keepdims=True), values)
+        return mixed.ravel()
+
+    def _scan(
+        self, op: spec.Scan, floats: Callable[[Weight], Floats], segment: Segment, position: int, rows: list[Floats]
+    ) -> ArrayLike:
+        state = self._pages[op.space][segment.extents[op.space.name].pages[0], op.layer]
+        if position == 0:
+            state[:] = 0
+        inputs = {"state": state[None]} | {str(index): row[None] for index, row in enumerate(rows)}
+        outputs = self._run(op.body, floats, Batch((), inputs=inputs)).outputs
+        state[:] = outputs["state"][0]
+        return outputs["out"][0]
+
+
+def _rows(batch: Batch) -> Iterator[tuple[Segment, int]]:
+    """Each row's segment and position."""
+    return ((segment, segment.position + row) for segment in batch.segments for row in range(segment.rows))
+
+
+def _page_layout(space: StateSpace) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """A KV page is [layer, position, key or value, column]."""
+    if isinstance(space, spec.RecurrentSpace):
+        return (space.layers, space.width), np.dtype(np.float32)
+    if space.format not in spec.FLOAT_TYPES:
+        raise spec.LoadError(f"the reference backend cannot store keys and values as {space.format}")
+    return (space.layers, PAGE_TOKENS, 2, space.heads * space.head_size), spec.FLOAT_TYPES[space.format]
