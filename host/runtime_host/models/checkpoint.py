@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -56,11 +55,11 @@ class Checkpoint:
     @property
     def precision(self) -> Format:
         """The format that most of the values are stored in."""
-        values = Counter[Format](f32=0)
+        values = dict.fromkeys(FORMATS.values(), 0)
         for tensor in self._tensors.values():
             if tensor.dtype in FORMATS:
                 values[FORMATS[tensor.dtype]] += math.prod(tensor.shape)
-        return values.most_common(1)[0][0]
+        return max(values, key=values.__getitem__)
 
     def weight(self, name: str, *shape: int) -> Weight:
         """A tensor that must be there, in this shape."""

@@ -17,7 +17,7 @@ class Rotation(BaseModel, allow_inf_nan=False):
     def frequencies(self, head_size: int) -> Floats:
         """Radians a position, for each pair of columns."""
         exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
-        return 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        return np.reciprocal(np.power(self.rope_theta, exponents, dtype=np.float64).astype(np.float32))
 
     def amplitude(self) -> float:
         return 1.0
@@ -68,7 +68,7 @@ class Llama3(Interpolated):
 
     def slowed(self, plain: Floats) -> Floats:
         turns = plain * (self.original_max_position_embeddings / math.tau)
-        return (self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)
+        return np.asarray(np.interp(turns, (self.low_freq_factor, self.high_freq_factor), (1, 0)), np.float32)
 
     @model_validator(mode="after")
     def _check_band(self) -> Self:

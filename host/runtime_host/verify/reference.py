@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from runtime_host import spec
 from runtime_host.spec import PAGE_TOKENS, Batch, Floats, Format, Graph, Op, Result, Segment, StateSpace, Weight
+
+Reader = Callable[[Weight], Floats]
 
 FUNCTIONS: Mapping[str, np.ufunc] = {
     "add": np.add,
@@ -77,19 +79,20 @@ class ReferenceDevice:
         self._pages.clear()
 
     @np.errstate(all="ignore")
-    def _run(self, graph: Graph, floats: Callable[[Weight], Floats], batch: Batch) -> Result:
+    def _run(self, graph: Graph, floats: Reader, batch: Batch) -> Result:
         last_reader = {source: op for op in graph.ops for source in op.sources}
         values: dict[Op, Floats] = {}
         for op in graph.ops:
-            values[op] = np.ascontiguousarray(self._evaluate(op, values, floats, batch), np.float32)
+            rows = self._evaluate(op, values, floats, batch)
+            values[op] = np.ascontiguousarray(rows, np.float32).reshape(len(rows), op.width)
             for source in set(op.sources).difference(graph.outputs.values()):
                 if last_reader[source] is op:
                     del values[source]
         return Result({name: values[op] for name, op in graph.outputs.items()})
 
-    def _evaluate(
-        self, op: Op, values: Mapping[Op, Floats], floats: Callable[[Weight], Floats], batch: Batch
-    ) -> ArrayLike:
+    def _evaluate(self, op: Op, values: Mapping[Op, Floats], floats: Reader, batch: Batch) -> Any:
+        """The op's result, as an array or a list of rows."""
+
         def operand(x: spec.Operand) -> Floats | float:
             return values[x] if isinstance(x, Op) else floats(x) if isinstance(x, Weight) else float(x)
 
@@ -101,8 +104,7 @@ class ReferenceDevice:
             case spec.Embed():
                 return floats(op.table)[[position for _, position in _rows(batch)]]
             case spec.Linear():
-                products = [np.einsum("oi,i->o", floats(op.weight), row) for row in values[op.x]]
-                return np.reshape(products, (-1, op.width))
+                return [np.einsum("oi,i->o", floats(op.weight), row) for row in values[op.x]]
             case spec.Map():
                 return FUNCTIONS[op.function](*map(operand, op.operands))
             case spec.Reduce():
@@ -138,16 +140,14 @@ class ReferenceDevice:
         mixed: Floats = np.einsum("hgn,nhd->hgd", odds / odds.sum(axis=2, keepdims=True), values)
         return mixed.ravel()
 
-    def _scan(
-        self, op: spec.Scan, floats: Callable[[Weight], Floats], segment: Segment, position: int, rows: list[Floats]
-    ) -> ArrayLike:
+    def _scan(self, op: spec.Scan, floats: Reader, segment: Segment, position: int, rows: list[Floats]) -> Floats:
         state = self._pages[op.space][segment.extents[op.space.name].pages[0], op.layer]
         if position == 0:
             state[:] = 0
         inputs = {"state": state[None]} | {str(index): row[None] for index, row in enumerate(rows)}
         outputs = self._run(op.body, floats, Batch((), inputs=inputs)).outputs
         state[:] = outputs["state"][0]
-        return outputs["out"][0]
+        return outputs["out"].ravel()
 
 
 def _rows(batch: Batch) -> Iterator[tuple[Segment, int]]:
