@@ -6,8 +6,9 @@ from .device import Batch, Device, Extent, Program, Result, Segment
 from .engine import PROJECT, SEED_LEASE_TICKS, Capability, Engine, EngineInfo, Memory, Seed, hookimpl
 from .errors import HostError, LoadError, PlanRefused, Refusal, Unsupported
 from .machine import available_bytes, available_threads, cache_folder
-from .ops import Gated, RMSNorm, Rope, Sample
+from .ops import Activation, Gated, LayerNorm, RMSNorm, Rope, Sample, columns
 from .plan import Admit, Decode, Emit, Finish, Generation, Prefill, Retire, TickEvents, TickPlan
+from .recurrent import CausalConv, GatedDelta
 from .sampling import (
     COLDEST,
     GOLDEN,
@@ -36,12 +37,14 @@ __all__ = [
     "PROJECT",
     "SEED_LEASE_TICKS",
     "SPEC_VERSION",
+    "Activation",
     "Admit",
     "Artifact",
     "Attend",
     "Backend",
     "Batch",
     "Capability",
+    "CausalConv",
     "Decode",
     "Device",
     "Draw",
@@ -55,12 +58,14 @@ __all__ = [
     "Floats",
     "Format",
     "Gated",
+    "GatedDelta",
     "Generation",
     "Graph",
     "HostError",
     "Input",
     "Ints",
     "KVSpace",
+    "LayerNorm",
     "Linear",
     "LoadError",
     "Map",
@@ -95,6 +100,7 @@ __all__ = [
     "available_bytes",
     "available_threads",
     "cache_folder",
+    "columns",
     "decode",
     "encode",
     "hookimpl",

@@ -1,11 +1,16 @@
 """The ops beyond the core. Each is defined by its lowering, and a Device implements one only to be faster."""
 
+import math
 from typing import Literal
 
 import numpy as np
 
 from .core import Map, Op, Reduce, Take, op
 from .weights import Weight
+
+ERFC_SCALE = 0.3275911
+ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+"""Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7 of erfc."""
 
 
 def columns(x: Op, start: int, count: int) -> Op:
@@ -41,6 +46,26 @@ class RMSNorm(Op):
 
 
 @op
+class LayerNorm(Op):
+    """Centre each row and scale it to a variance of 1, then scale by `weight` and add `bias`."""
+
+    x: Op
+    weight: Weight
+    bias: Weight | None
+    epsilon: float
+
+    def measure(self) -> int:
+        shapes = {vector.shape for vector in (self.weight, self.bias) if vector is not None}
+        self.require(shapes == {(self.x.width,)}, f"{self.weight.name} and its bias need {self.x.width} values")
+        return self.x.width
+
+    def lower(self) -> Op:
+        mean = Reduce("add", self.x, self.width) / self.width
+        scaled = RMSNorm(self.x - repeat(mean, self.width), self.weight, self.epsilon)
+        return scaled if self.bias is None else scaled + self.bias
+
+
+@op
 class Rope(Op):
     """Rotate each head. `angles` holds n cosines, then n sines; columns i and i + n of a head turn by angle i.
 
@@ -66,6 +91,36 @@ class Rope(Op):
 
 
 @op
+class Activation(Op):
+    """A function of each element. "gelu" is the form with erf, not the one with tanh."""
+
+    function: Literal["silu", "sigmoid", "softplus", "gelu"]
+    x: Op
+
+    def lower(self) -> Op:
+        x, negated = self.x, self.x * -1.0
+        positive, size = Map("max", (x, 0.0)), Map("max", (x, negated))
+        match self.function:
+            case "silu":
+                return x / (Map("exp", (negated,)) + 1.0)
+            case "sigmoid":
+                return Map("div", (1.0, Map("exp", (negated,)) + 1.0))
+            case "softplus":
+                return positive + Map("log", (Map("exp", (size * -1.0,)) + 1.0,))
+            case "gelu":
+                return positive - _erfc(size * math.sqrt(0.5)) * size * 0.5
+
+
+def _erfc(x: Op) -> Op:
+    """The complementary error function, for x >= 0."""
+    t = Map("div", (1.0, x * ERFC_SCALE + 1.0))
+    series = t * ERFC_TERMS[-1]
+    for term in reversed(ERFC_TERMS[:-1]):
+        series = (series + term) * t
+    return series * Map("exp", (x * x * -1.0,))
+
+
+@op
 class Gated(Op):
     """`function(gate) * up`."""
 
@@ -78,7 +133,7 @@ class Gated(Op):
         return self.gate.width
 
     def lower(self) -> Op:
-        return self.gate / (Map("exp", (self.gate * -1.0,)) + 1.0) * self.up
+        return Activation(self.function, self.gate) * self.up
 
 
 @op
