@@ -44,7 +44,9 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents))
+            # Controllers that share a v1 mount are not always listed in the order of its name, but each has a link.
+            for mount in {controllers, controller} if controllers else {""}:
+                yield from (root / "sys/fs/cgroup" / mount / part for part in (group, *group.parents))
 
 
 def _words(folder: Path, *names: str) -> list[str]:
