@@ -1,0 +1,34 @@
+"""The routes, behind the guards."""
+
+import time
+from collections.abc import Mapping
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+
+from runtime_host.chat import Model, RequestError
+from runtime_host.serving import Unavailable
+
+from . import openai, utilities
+from .guards import Access, Guard
+from .http import error_response
+
+
+def create_app(models: Mapping[str, Model], access: Access) -> FastAPI:
+    """`models` holds each model under every name that it is served as."""
+    cors = Middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+    app = FastAPI(
+        openapi_url=None,
+        middleware=[
+            Middleware(Guard, access.check_source),
+            *([cors] if access.origins else []),
+            Middleware(Guard, access.check_key),
+        ],
+        exception_handlers=dict.fromkeys((RequestError, Unavailable, HTTPException), error_response),
+    )
+    app.state.models, app.state.started = models, int(time.time())
+    app.include_router(openai.router)
+    app.include_router(utilities.router)
+    return app

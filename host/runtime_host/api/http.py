@@ -1,0 +1,74 @@
+"""What every route shares: reading a body, finding its model, and answering in JSON."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from runtime_host.chat import Model, RequestError
+
+MOST_BODY_BYTES = 8 * 2**20
+
+Json = dict[str, Any]
+dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+"""ASCII only, since some clients split a stream's lines at U+2028."""
+
+
+def json_response(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(dumps(content), status, headers, "application/json")
+
+
+async def read_body(http: HttpRequest) -> Json:
+    too_large = RequestError(f"The body may be at most {MOST_BODY_BYTES} bytes.", code="body_too_large", status=413)
+    if int(http.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    try:
+        async for part in http.stream():
+            data += part
+            if len(data) > MOST_BODY_BYTES:
+                raise too_large
+        body = from_json(data)  # It also refuses lone surrogates, deep nesting and endless numbers.
+    except ClientDisconnect:
+        raise RequestError("The connection closed before the body ended.") from None
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    if not isinstance(body, dict):
+        raise RequestError("The body should be a JSON object.", code="invalid_json")
+    return body
+
+
+def find_model(http: HttpRequest, name: object) -> tuple[str, Model]:
+    """A name is only ever a key among the served models. It may be left out where there is just one."""
+    models: Mapping[str, Model] = http.app.state.models
+    if name is None and len(set(models.values())) == 1:
+        name = next(iter(models))
+    served = f"This server has: {', '.join(models)}."
+    if not isinstance(name, str):
+        raise RequestError(f"Give the model's name as a string. {served}", "model")
+    if name not in models:
+        raise RequestError(f"The model {name[:200]!r} is not served. {served}", "model", "model_not_found", 404)
+    return name, models[name]
+
+
+def error_body(error: Exception) -> Json:
+    if isinstance(error, RequestError):
+        kind, param, code = "invalid_request_error", error.param, error.code
+    else:
+        kind, param, code = "server_error", None, "model_unavailable"
+    return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
+
+
+async def error_response(http: HttpRequest, error: Exception) -> Response:
+    """For a RequestError, Unavailable, or the router's own refusal."""
+    headers = None
+    if isinstance(error, HTTPException):
+        headers = error.headers
+        error = RequestError(f"{error.detail}: {http.method} {http.scope['path'][:200]}", status=error.status_code)
+    status = error.status if isinstance(error, RequestError) else 503
+    return json_response(error_body(error), status, {"www-authenticate": "Bearer"} if status == 401 else headers)

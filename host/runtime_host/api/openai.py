@@ -1,0 +1,84 @@
+"""OpenAI's routes."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
+
+from runtime_host.chat import Model, Request, Stream
+from runtime_host.serving import Unavailable
+
+from .http import Json, dumps, error_body, find_model, json_response, read_body
+from .openai_replies import CHAT, COMPLETION, Shape, usage_json
+from .openai_requests import Delivery, chat_request, completion_request
+from .streaming import EventResponse, while_connected
+
+router = APIRouter(prefix="/v1")
+
+
+@router.post("/chat/completions")
+async def chat_completions(http: HttpRequest) -> Response:
+    return await _answer(http, chat_request, CHAT)
+
+
+@router.post("/completions")
+async def completions(http: HttpRequest) -> Response:
+    return await _answer(http, completion_request, COMPLETION)
+
+
+@router.get("/models")
+async def list_models(http: HttpRequest) -> Response:
+    return json_response({"object": "list", "data": [_card(http, *each) for each in http.app.state.models.items()]})
+
+
+@router.get("/models/{name:path}")
+async def show_model(http: HttpRequest, name: str) -> Response:
+    return json_response(_card(http, *find_model(http, name)))
+
+
+def _card(http: HttpRequest, name: str, model: Model) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": http.app.state.started,
+        "owned_by": "runtime-host",
+        "max_model_len": model.info.context,
+    }
+
+
+async def _answer(http: HttpRequest, parse: Callable[[Json], Request], shape: Shape) -> Response:
+    body = await read_body(http)
+    name, model = find_model(http, body.get("model"))
+    delivery = Delivery.parse(body)
+    stream = await model.start(parse(body))
+    head = {
+        "id": f"{shape.id_prefix}-{secrets.token_hex(12)}",
+        "object": shape.chunk_object if delivery.stream else shape.whole_object,
+        "created": int(time.time()),
+        "model": name,
+        "system_fingerprint": model.info.arithmetic_id,
+    }
+    if delivery.stream:
+        return EventResponse(stream, _events(stream, head, shape, delivery.stream_options.include_usage))
+    with while_connected(stream, http.receive):
+        reply = await stream.whole()
+    choices = await asyncio.to_thread(list, map(shape.whole, reply.choices))  # Logprobs can run to megabytes.
+    return json_response(head | {"choices": choices, "usage": usage_json(reply.usage)})
+
+
+async def _events(stream: Stream, head: Json, shape: Shape, include_usage: bool) -> AsyncIterator[str]:
+    start = f'data: {dumps(head)[:-1]},"choices":['
+    end = '],"usage":null}\n\n' if include_usage else "]}\n\n"
+    if shape.opening:
+        yield "".join(start + dumps(shape.opening(index)) + end for index in range(stream.choices))
+    try:
+        async for choices in stream:
+            yield "".join([start + dumps(shape.chunk(choice)) + end for choice in choices]) or ": heartbeat\n\n"
+    except Unavailable as error:
+        yield f"data: {dumps(error_body(error))}\n\n"
+        return
+    usage = f'{start}],"usage":{dumps(usage_json(stream.usage))}}}\n\n' if include_usage else ""
+    yield usage + "data: [DONE]\n\n"

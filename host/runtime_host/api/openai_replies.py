@@ -1,0 +1,89 @@
+"""Choices and usage in OpenAI's shapes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from runtime_host.chat import Choice, Logprob, Usage
+
+from .http import Json
+
+LEAST_LOGPROB = -9999.0
+"""JSON has no infinity."""
+
+
+class Shape(NamedTuple):
+    """How one route spells its replies."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+    whole: Callable[[Choice], Json]
+    chunk: Callable[[Choice], Json]
+    opening: Callable[[int], Json] | None = None
+
+
+def usage_json(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+    }
+
+
+def _spelling(entry: Logprob) -> str:
+    try:
+        return entry.piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.piece)
+
+
+def _value(entry: Logprob) -> float | None:
+    return None if entry.logprob is None else max(entry.logprob, LEAST_LOGPROB)
+
+
+def _chat_token(entry: Logprob) -> Json:
+    return {"token": _spelling(entry), "logprob": _value(entry), "bytes": list(entry.piece)}
+
+
+def _chat_choice(choice: Choice, key: str, message: Json) -> Json:
+    logprobs = None
+    if choice.logprobs:
+        content = [_chat_token(at) | {"top_logprobs": [*map(_chat_token, at.alternatives)]} for at in choice.logprobs]
+        logprobs = {"content": content, "refusal": None}
+    return {"index": choice.index, key: message, "logprobs": logprobs, "finish_reason": choice.finish_reason}
+
+
+def _likeliest(entry: Logprob) -> Json | None:
+    """The alternatives, and the token itself. Of tokens that are spelt alike, the likeliest is shown."""
+    if entry.logprob is None:
+        return None
+    table: Json = {}
+    for each in (*entry.alternatives, entry):
+        table.setdefault(_spelling(each), _value(each))
+    return table
+
+
+def _text_choice(choice: Choice) -> Json:
+    logprobs = None
+    if entries := choice.logprobs:
+        logprobs = {
+            "tokens": [*map(_spelling, entries)],
+            "token_logprobs": [*map(_value, entries)],
+            "top_logprobs": [*map(_likeliest, entries)],
+            "text_offset": [entry.offset for entry in entries],
+        }
+    return {"index": choice.index, "text": choice.text, "logprobs": logprobs, "finish_reason": choice.finish_reason}
+
+
+CHAT = Shape(
+    "chatcmpl",
+    "chat.completion",
+    "chat.completion.chunk",
+    whole=lambda choice: _chat_choice(
+        choice, "message", {"role": "assistant", "content": choice.text, "refusal": None}
+    ),
+    chunk=lambda choice: _chat_choice(choice, "delta", {"content": choice.text} if choice.text else {}),
+    opening=lambda index: _chat_choice(Choice(index), "delta", {"role": "assistant", "content": ""}),
+)
+COMPLETION = Shape("cmpl", "text_completion", "text_completion", whole=_text_choice, chunk=_text_choice)

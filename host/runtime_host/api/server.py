@@ -1,0 +1,63 @@
+"""Run the app until Ctrl-C or SIGTERM."""
+
+import asyncio
+import gc
+import signal
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import uvicorn
+
+from runtime_host.chat import Model
+
+from .app import create_app
+from .guards import Access
+
+GRACE_SECONDS = 2
+KEEP_ALIVE_SECONDS = 75
+"""Longer than clients keep a connection, so that they never send on one that is being closed."""
+
+
+class Server(uvicorn.Server):
+    """Sleeps until a signal comes, where uvicorn's own loop looks for one ten times a second."""
+
+    def __init__(self, config: uvicorn.Config, models: Mapping[str, Model], on_ready: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._workers = {model.worker for model in models.values()}
+        self._on_ready = on_ready
+        self._stop = asyncio.Event()
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
+        yield
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        for worker in self._workers:
+            await worker.connect()
+        await super().startup(sockets)
+
+    async def main_loop(self) -> None:
+        gc.freeze()
+        self._on_ready()
+        await self._stop.wait()
+        for worker in self._workers:
+            worker.disconnect()
+
+
+def serve(models: Mapping[str, Model], access: Access, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    config = uvicorn.Config(
+        create_app(models, access),
+        loop="uvloop",
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=GRACE_SECONDS,
+    )
+    Server(config, models, on_ready).run([listener])

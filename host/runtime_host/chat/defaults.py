@@ -1,0 +1,51 @@
+"""What a model's own files say about generating with it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from runtime_host.routing import explain
+from runtime_host.spec import LoadError, Sampling
+
+from .request import Request, RequestError
+
+SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def default_sampling(folder: Path) -> Sampling:
+    file = folder / "generation_config.json"
+    config = _read(file)
+    try:
+        given = Request.parse({name: config.get(name) for name in SAMPLING_FIELDS})
+    except RequestError as error:
+        raise LoadError(f"{file}: {error}") from error
+    greedy: dict[str, Any] = {"temperature": 0.0} if config.get("do_sample") is False else {}
+    return Sampling(**sampling_fields(given) | greedy)
+
+
+def sampling_fields(request: Request) -> dict[str, Any]:
+    """Those that the request sets, and that a model may have a default for."""
+    return {name: value for name in SAMPLING_FIELDS if (value := getattr(request, name)) is not None}
+
+
+def end_tokens(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
+    """Models name their ends in different files, and no one of them is always complete."""
+    tokens = [tokenizer_eos]
+    for file in (folder / "generation_config.json", folder / "config.json"):
+        config = _read(file)
+        for section in (config, config.get("text_config") or {}):
+            named = section.get("eos_token_id")
+            tokens += named if isinstance(named, list) else [named]
+        if not all(token is None or type(token) is int for token in tokens):
+            raise LoadError(f"{file}: eos_token_id should be a token id or a list of them.")
+    return frozenset(token for token in tokens if token is not None)
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(file.read_bytes()) if file.exists() else {}
+    except (OSError, ValueError) as error:
+        raise LoadError(f"Cannot read {file}: {explain(error)}") from error
+    if not isinstance(config, dict):
+        raise LoadError(f"{file} should hold a JSON object.")
+    return config

@@ -1,0 +1,96 @@
+"""`runtime_host.load`: the server's own path, behind blocking calls."""
+
+import weakref
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any, Self
+
+from anyio.from_thread import start_blocking_portal
+
+from runtime_host.serving import Unavailable, Worker
+from runtime_host.spec import Options
+
+from .events import Choice, Reply
+from .model import Model
+from .request import Request
+from .stream import Stream
+
+Messages = Sequence[Mapping[str, Any]]
+Prompts = str | list[int] | list[str] | list[list[int]]
+
+
+class LocalModel:
+    """Any number of threads may call it at once, and their requests are batched. Settings are the fields of Request."""
+
+    def __init__(self, worker: Worker, chat_template: Path | None) -> None:
+        with ExitStack() as stack:
+            self._portal = stack.enter_context(start_blocking_portal())
+            stack.enter_context(closing(worker))
+            self._model = Model(worker, chat_template)
+            self._portal.call(worker.connect)
+            stack.callback(self._portal.call, worker.disconnect)
+            self._close = weakref.finalize(self, stack.pop_all().close)
+        self.backend, self.info = self._model.backend, self._model.info
+
+    def chat(self, messages: Messages, **settings: Any) -> Reply:
+        return self._whole({"messages": list(messages), **settings})
+
+    def complete(self, prompt: Prompts, **settings: Any) -> Reply:
+        return self._whole({"prompt": prompt, **settings})
+
+    def stream_chat(self, messages: Messages, **settings: Any) -> Generator[Choice, None, None]:
+        """The reply in pieces. Closing the generator cancels the rest."""
+        return self._pieces({"messages": list(messages), **settings})
+
+    def stream_complete(self, prompt: Prompts, **settings: Any) -> Generator[Choice, None, None]:
+        return self._pieces({"prompt": prompt, **settings})
+
+    def close(self) -> None:
+        """End the worker process, and return its memory."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _whole(self, fields: Mapping[str, Any]) -> Reply:
+        with self._started(fields) as stream:
+            return self._portal.call(stream.whole)
+
+    def _pieces(self, fields: Mapping[str, Any]) -> Generator[Choice, None, None]:
+        async def following() -> list[Choice] | None:
+            return await anext(stream, None)
+
+        with self._started(fields) as stream:
+            while (choices := self._portal.call(following)) is not None:
+                yield from choices
+
+    @contextmanager
+    def _started(self, fields: Mapping[str, Any]) -> Iterator[Stream]:
+        try:
+            stream = self._portal.call(self._model.start, Request.parse(fields))
+            try:
+                yield stream
+            finally:
+                with suppress(RuntimeError):
+                    self._portal.call(stream.close)
+        except RuntimeError:  # The portal refuses calls once it is closed.
+            if self._close.alive:
+                raise
+            raise Unavailable(self._model.worker.failure) from None
+
+
+def load(
+    model: str | PathLike[str],
+    *,
+    backend: str | None = None,
+    chat_template: str | PathLike[str] | None = None,
+    **options: Any,
+) -> LocalModel:
+    """Load a folder or a hub id into a worker process. `options` are the fields of `runtime_host.spec.Options`."""
+    worker = Worker(fspath(model), Options(**options), backend)
+    return LocalModel(worker, None if chat_template is None else Path(chat_template))

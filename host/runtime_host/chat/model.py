@@ -1,0 +1,130 @@
+"""A loaded model, as requests see it."""
+
+import asyncio
+import secrets
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import accumulate, product
+from pathlib import Path
+
+from runtime_host.serving import Worker
+from runtime_host.spec import Generation, Sampling
+
+from .defaults import default_sampling, end_tokens, sampling_fields
+from .request import Request, RequestError
+from .stream import Stream
+from .template import Template, read_template
+from .vocabulary import Detokenizer, Vocabulary, encode, load_tokenizer
+from .writer import Prompt, Writer
+
+SMALLEST_TOP_P = 1e-9
+"""A top_p of 0 keeps the likeliest token."""
+
+
+class Model:
+    def __init__(self, worker: Worker, chat_template: Path | None = None) -> None:
+        """Read the model's text files while its worker loads the weights, then wait for it."""
+        folder = worker.artifact.path
+        if not folder.is_dir():
+            worker.wait()
+        source = chat_template and read_template(chat_template)
+        tokenizer = load_tokenizer(folder)
+        source = source or (tokenizer.chat_template and tokenizer.get_chat_template())
+        self.worker = worker
+        self.vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+        self._template = Template(tokenizer, source) if source else None
+        self._sampling = default_sampling(folder)
+        self._end_tokens = end_tokens(folder, tokenizer.eos_token_id)
+        self.backend, self.info = worker.wait()
+
+    async def start(self, request: Request) -> Stream:
+        """Submit a request, or raise RequestError before anything has run."""
+        return Stream(self.worker, await asyncio.to_thread(self._prepare, request))
+
+    def tokenize_chat(self, request: Request) -> list[int]:
+        if self._template is None:
+            message = "This model has no chat template. Give one with --chat-template, or ask for a completion."
+            raise RequestError(message, "messages")
+        text = self._template.render(request.messages, request.chat_template_kwargs)
+        self._check_size(self._template.controls.mend(text), "messages")
+        return self._template.controls.encode(text)
+
+    def check_tokens(self, tokens: Collection[int], param: str) -> None:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.info.vocabulary:
+            raise RequestError(f"Token ids in {param} must be from 0 to {self.info.vocabulary - 1}.", param)
+
+    def _prepare(self, request: Request) -> list[Writer]:
+        generation = self._generation(request)
+        self._check_capabilities(request, generation.sampling)
+        param = "messages" if request.messages else "prompt"
+        prompts = [Prompt(self.tokenize_chat(request))] if request.messages else []
+        prompts += [self._continuation(given, request.echo) for given in request.prompt]
+        if not prompts or not all(prompt.tokens for prompt in prompts):
+            raise RequestError("The prompt is empty.", param)
+        for prompt in prompts:
+            self.check_tokens(prompt.tokens, param)
+            if len(prompt.tokens) + min(generation.max_tokens, 1) > self.info.context:
+                raise self._too_long(str(len(prompt.tokens)), param)
+        writers = []
+        for index, (prompt, choice) in enumerate(product(prompts, range(request.n))):
+            limit = min(generation.max_tokens, self.info.context - len(prompt.tokens))
+            own = replace(generation, max_tokens=limit, choice=choice)
+            writers.append(Writer(index, prompt, own, request.stop, self.vocabulary))
+        return writers
+
+    def _continuation(self, given: str | list[int], echo: bool) -> Prompt:
+        if isinstance(given, str):
+            self._check_size(given, "prompt")
+            encoding = encode(self.vocabulary.tokenizer, given, add_special_tokens=True)
+            if not echo:
+                return Prompt(encoding.ids, True)
+            return Prompt(encoding.ids, True, given, [0, *accumulate((end for _, end in encoding.offsets), max)])
+        if not echo or len(given) > self.info.context:
+            return Prompt(given, True)
+        self.check_tokens(given, "prompt")
+        texts = list(map(Detokenizer(self.vocabulary, show_special=True).add, given))
+        return Prompt(given, True, "".join(texts), [0, *accumulate(map(len, texts))])
+
+    def _generation(self, request: Request) -> Generation:
+        self.check_tokens(request.logit_bias, "logit_bias")
+        sampling = replace(self._sampling, **sampling_fields(request))
+        sampling = replace(
+            sampling,
+            logit_bias=tuple(sorted(request.logit_bias.items())),
+            frequency_penalty=request.frequency_penalty,
+            presence_penalty=request.presence_penalty,
+            top_k=sampling.top_k if 0 < sampling.top_k < self.info.vocabulary else 0,
+            top_p=max(sampling.top_p, SMALLEST_TOP_P),
+        )
+        # Special tokens leave no text for a stop string to match.
+        stops = {token for token, spelling in self.vocabulary.special.items() if spelling in request.stop}
+        return Generation(
+            max_tokens=self.info.context if request.max_tokens is None else request.max_tokens,
+            sampling=sampling,
+            sampling_seed=secrets.randbits(63) if request.seed is None else request.seed % 2**64,
+            stop_tokens=frozenset(stops if request.ignore_eos else stops | self._end_tokens),
+            alternatives=request.logprobs,
+            namespace=request.cache_salt,
+        )
+
+    def _check_capabilities(self, request: Request, sampling: Sampling) -> None:
+        for param, capability, used in (
+            ("logprobs", "logprobs", request.logprobs is not None),
+            ("echo", "prompt_logprobs", request.logprobs is not None and request.echo),
+            ("logit_bias", "logit_bias", sampling.logit_bias),
+            ("repetition_penalty", "penalties", sampling.repetition_penalty != 1),
+            ("frequency_penalty", "penalties", sampling.frequency_penalty),
+            ("presence_penalty", "penalties", sampling.presence_penalty),
+        ):
+            if used and (reason := self.info.capability(capability)) is not True:
+                raise RequestError(reason, param, "unsupported_parameter")
+
+    def _check_size(self, text: str, param: str) -> None:
+        """Refuse a text that cannot fit, without spending seconds and gigabytes on tokenising it."""
+        context = self.info.context
+        if len(text) > 16 * context and (least := len(text) // self.vocabulary.longest_token) > context:
+            raise self._too_long(f"at least {least}", param)
+
+    def _too_long(self, tokens: str, param: str) -> RequestError:
+        message = f"The prompt has {tokens} tokens, and the context holds {self.info.context} with the reply."
+        return RequestError(message, param, "context_length_exceeded")

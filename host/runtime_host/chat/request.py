@@ -1,0 +1,156 @@
+"""The request that every protocol becomes, with the checks that need no model."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from runtime_host.spec import MOST_ALTERNATIVES, HostError
+
+MOST_CHOICES = 128
+MOST_MESSAGES = 10_000
+MOST_STOPS = 32
+LONGEST_STOP = 256
+BILLING_HEADER = "x-anthropic-billing-header:"
+"""Claude Code opens its system prompt with such a part. It changes every turn, and would defeat the prefix cache."""
+
+Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class RequestError(HostError):
+    """A request that cannot be answered as it stands."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param, self.code, self.status = param, code, status
+
+
+class Checked(BaseModel):
+    """Fields of exact types, where null means absent."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if isinstance(fields, Mapping):
+            return {name: value for name, value in fields.items() if value is not None}
+        return fields
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:200]
+            reason = first["msg"].removeprefix("Value error, ")
+            raise RequestError(f"Invalid {param}: {reason}.", param) from None
+
+
+class Function(Checked):
+    name: str
+    arguments: Any = Field(default_factory=dict)
+
+    @field_validator("arguments")
+    @classmethod
+    def _as_templates_expect(cls, arguments: Any) -> Any:
+        with suppress(TypeError, ValueError, RecursionError):
+            return json.loads(arguments or "{}")
+        return arguments
+
+
+class ToolCall(Checked):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Message(Checked):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, fields: Any) -> Any:
+        if not isinstance(fields, Mapping):
+            return fields
+        role, content = fields.get("role"), fields.get("content")
+        if isinstance(content, list):
+            texts = map(_text_of, content)
+            content = "\n".join(text for text in texts if role != "system" or not text.startswith(BILLING_HEADER))
+        if content is None and role == "assistant":
+            content = ""
+        return {**fields, "content": content, "tool_calls": fields.get("tool_calls") or None}
+
+
+def _text_of(part: object) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise ValueError(f"this model reads only text, not content of type {kind[:40]!r}")
+    raise ValueError('each part of the content should be {"type": "text", "text": "..."}')
+
+
+class Request(Checked):
+    """A conversation, or prompts to continue. A sampling field left as None takes the model's default."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    messages: list[Message] = Field([], min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+    chat_template_kwargs: dict[str, Any] = {}
+    prompt: list[str | TokenIds] = Field([], max_length=MOST_CHOICES)
+    echo: bool = False
+
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    max_tokens: int | None = Field(None, ge=0)
+    stop: list[Annotated[str, Field(max_length=LONGEST_STOP)]] = Field([], max_length=MOST_STOPS, fail_fast=True)
+    ignore_eos: bool = False
+    logprobs: Alternatives | None = None
+    """If not None, report each token's logprob and this many of the likeliest tokens."""
+    cache_salt: str = Field("", max_length=1024)
+
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_k: int | None = Field(None, ge=-1)
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    frequency_penalty: Penalty = 0
+    presence_penalty: Penalty = 0
+    logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, fail_fast=True
+    )
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _list_stops(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _list_prompts(cls, prompt: Any) -> Any:
+        def is_one(value: object) -> bool:
+            return isinstance(value, str) or (isinstance(value, list) and all(type(item) is int for item in value))
+
+        if is_one(prompt):
+            return [prompt]
+        if isinstance(prompt, list) and all(map(is_one, prompt)):
+            return prompt
+        raise ValueError("it should be a string, a list of token ids, or a list of either")
+
+    @model_validator(mode="after")
+    def _bound_choices(self) -> Self:
+        if len(self.prompt) * self.n > MOST_CHOICES:
+            raise RequestError(f"The number of prompts times n may be at most {MOST_CHOICES}.", "n")
+        return self

@@ -1,0 +1,96 @@
+"""The events of one request, from its submission to its end."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Self
+
+from runtime_host.scheduler import Job
+from runtime_host.serving import Progress, Unavailable, Worker
+from runtime_host.spec import Finish
+
+from .events import Choice, Reply, Usage
+from .writer import Writer
+
+
+class Stream:
+    """Iterate for all that is new, as one Choice for each reply that has grown; or await `whole`. Always `close` it."""
+
+    def __init__(self, worker: Worker, writers: Sequence[Writer]) -> None:
+        self.choices = len(writers)
+        self._worker = worker
+        self._writers = {next(worker.job_ids): writer for writer in writers}
+        self._running = set(self._writers)
+        self._cached: dict[int, int] = {}
+        self._grown: dict[int, Writer] = {}
+        self._failure: str | None = None
+        self._news, self._ended = asyncio.Event(), asyncio.Event()
+        worker.submit(
+            [
+                (Job(job_id, writer.prompt.tokens, writer.generation, writer.scores_prompt), self._receive)
+                for job_id, writer in self._writers.items()
+            ]
+        )
+
+    @property
+    def usage(self) -> Usage:
+        usage = Usage()
+        for job_id, writer in self._writers.items():
+            usage.completion_tokens += writer.tokens
+            if writer.generation.choice == 0:
+                usage.prompt_tokens += len(writer.prompt.tokens)
+                usage.cached_tokens += self._cached.get(job_id, 0)
+        return usage
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Choice]:
+        if self._running:
+            await self._news.wait()
+            self._news.clear()
+        grown, self._grown = self._grown, {}
+        if grown or self._running:
+            return [writer.take() for writer in grown.values()]
+        if self._failure:
+            raise Unavailable(self._failure)
+        raise StopAsyncIteration
+
+    async def whole(self) -> Reply:
+        await self._ended.wait()
+        if self._failure:
+            raise Unavailable(self._failure)
+        return Reply([writer.take() for writer in self._writers.values()], self.usage)
+
+    def wake(self) -> None:
+        """Make the iteration yield now, if only an empty list."""
+        self._news.set()
+
+    def close(self, reason: str = "The request was cancelled.") -> None:
+        """Free the lanes of the replies that have not ended."""
+        if self._running:
+            self._failure = reason
+            self._end(list(self._running))
+
+    def _receive(self, progress: Progress) -> None:
+        job_id, tokens, scores, cached, finish, error = progress
+        if finish == Finish.ERROR:
+            self.close(error or "The backend failed.")
+            return
+        writer = self._writers[job_id]
+        self._cached[job_id] = cached
+        if scores:
+            writer.score(scores)
+        writer.write(tokens, finish)
+        unread = writer.unread
+        if unread.text or unread.logprobs or unread.finish_reason:
+            self._grown[job_id] = writer
+            self._news.set()
+        if unread.finish_reason:
+            self._end([job_id])
+
+    def _end(self, job_ids: list[int]) -> None:
+        self._worker.cancel(job_ids)
+        self._running.difference_update(job_ids)
+        if not self._running:
+            self._ended.set()
+            self._news.set()

@@ -1,0 +1,89 @@
+"""A conversation as the prompt that its model was trained on."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from runtime_host.routing import explain
+from runtime_host.spec import LoadError
+
+from .controls import Controls
+from .request import Message, RequestError
+
+SYSTEM_ROLES = ("system", "developer")
+UNTRUSTED_ROLES = ("user", "tool")
+PROBE = "Mind the gap"
+
+Turn = dict[str, Any]
+
+
+def read_template(file: Path) -> str:
+    try:
+        source = file.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise LoadError(f"Cannot read the chat template {file} as UTF-8 text: {explain(error)}") from error
+    if "messages" not in source or "\0" in source:
+        raise LoadError(f"{file} is not a chat template in UTF-8: it never reads `messages`.")
+    return source
+
+
+class Template:
+    """Renders through transformers, so that its dialect of Jinja and its sandbox apply."""
+
+    def __init__(self, tokenizer: Any, source: str) -> None:
+        self._tokenizer, self._source = tokenizer, source
+        self.controls = Controls(tokenizer.backend_tokenizer, source)
+        self._reserved = {"messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
+        self._leading_system = self._shows_system("system", "user")
+        self._later_system = self._shows_system("user", "assistant", "system", "user")
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The prompt's text, for `controls.encode`."""
+        if clash := self._reserved.intersection(variables):
+            raise RequestError(f"chat_template_kwargs may not set {min(clash)}.", "chat_template_kwargs")
+        try:
+            return self._apply(self._turns(messages), variables)
+        except Exception as error:
+            reason = self.controls.mend(explain(error))
+            raise RequestError(f"The chat template refused these messages: {reason}", "messages") from error
+
+    def _turns(self, messages: Sequence[Message]) -> list[Turn]:
+        """Merge the leading system messages. Later ones stay in place, as a user's text if the template needs that."""
+        leading = [message.content for message in takewhile(lambda each: each.role in SYSTEM_ROLES, messages)]
+        merged = [Message(role="system", content="\n\n".join(leading))] if leading else []
+        turns: list[Turn] = []
+        after_recast = False
+        for message in [*merged, *messages[len(leading) :]]:
+            turn, recast = message.model_dump(exclude_none=True), False
+            if message.role in SYSTEM_ROLES:
+                recast = not (self._later_system if turns else self._leading_system)
+                turn["role"] = "user" if recast else "system"
+            elif message.role in UNTRUSTED_ROLES:
+                turn |= {key: self.controls.defuse(text) for key, text in turn.items() if isinstance(text, str)}
+                turn["role"] = message.role
+            if (recast or after_recast) and turns and turns[-1]["role"] == turn["role"] == "user":
+                turns[-1]["content"] += "\n\n" + turn["content"]
+            else:
+                turns.append(turn)
+            after_recast = recast
+        return turns
+
+    def _apply(self, turns: list[Turn], variables: Mapping[str, Any]) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            turns, chat_template=self._source, add_generation_prompt=True, tokenize=False, **variables
+        )
+        return text
+
+    def _shows_system(self, *roles: str) -> bool:
+        """Some templates refuse a system message in this place, and some drop it."""
+        turns = [{"role": role, "content": PROBE if role == "system" else "Hi"} for role in roles]
+        try:
+            return PROBE in self._apply(turns, {})
+        except TemplateSyntaxError as error:
+            raise LoadError(f"Line {error.lineno} of the chat template is invalid: {error.message}") from error
+        except Exception:
+            return False

@@ -1,0 +1,38 @@
+"""What every command that loads a model shares."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+COUNT = {"type": click.IntRange(min=1), "metavar": "N"}
+
+MODEL_FLAGS: dict[str, dict[str, Any]] = {
+    "--backend": {"metavar": "NAME", "help": "Use this backend or fail. By default, the best that can run here."},
+    "--chat-template": {
+        "type": click.Path(exists=True, dir_okay=False, path_type=Path),
+        "help": "A Jinja template to use in place of the model's.",
+    },
+    # Each of the rest is the field of spec.Options with its name.
+    "--quantize": {"type": click.Choice(["q8_0", "q4_0"]), "help": "Round the weights as they load."},
+    "--context": {**COUNT, "help": "The most tokens in a prompt and its reply."},
+    "--kv-tokens": {**COUNT, "help": "The size of the KV pool. By default, from free memory."},
+    "--max-lanes": {**COUNT, "help": "The most replies generated at once."},
+    "--threads": {**COUNT, "help": "Compute threads. By default, the cores that this process may use."},
+}
+
+
+def model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets them as keywords, named as `runtime_host.load` names them."""
+    for flag, settings in reversed(MODEL_FLAGS.items()):
+        command = click.option(flag, **settings)(command)
+    return command
+
+
+def stay_light() -> None:
+    """Leave the cores and the memory to the workers. Call it before importing NumPy or transformers."""
+    os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error")
+    sys.modules["torch"] = None  # type: ignore[assignment]  # transformers imports it wherever it is installed.

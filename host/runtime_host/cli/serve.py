@@ -1,0 +1,102 @@
+"""`runtime-host serve`."""
+
+import ipaddress
+import os
+import signal
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .options import model_flags, stay_light
+
+if TYPE_CHECKING:
+    from runtime_host.chat import Model
+
+
+@click.command()
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any address but loopback needs --api-key.")
+@click.option("--api-key", metavar="KEY", envvar="RUNTIME_HOST_API_KEY", show_envvar=True, help="Require this key.")
+@click.option("--allow-host", metavar="NAME", multiple=True, help="Also answer requests for this host name.")
+@click.option("--allow-origin", metavar="URL", multiple=True, help="Let web pages from this origin call the server.")
+@click.option("--alias", metavar="NAME[=MODEL]", multiple=True, help="Also serve a model under this name.")
+@model_flags
+def serve(
+    models: Sequence[str],
+    port: int,
+    host: str,
+    api_key: str | None,
+    allow_host: Sequence[str],
+    allow_origin: Sequence[str],
+    alias: Sequence[str],
+    backend: str | None,
+    chat_template: Path | None,
+    **options: Any,
+) -> None:
+    """Serve models over OpenAI's API. MODEL is a Hugging Face id or a folder."""
+    if api_key is not None and not api_key.strip():
+        raise click.UsageError("--api-key is empty.")
+    models = list(dict.fromkeys(models))
+    names = _names(models, alias)
+    stay_light()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        listener = stack.enter_context(_listen(host, port, guarded=api_key is not None))
+
+        from runtime_host.serving import Worker
+        from runtime_host.spec import Options
+
+        workers = [stack.enter_context(closing(Worker(model, Options(**options), backend))) for model in models]
+
+        from runtime_host import api, chat  # Only now, so that the workers load meanwhile.
+
+        loaded = {worker.model: chat.Model(worker, chat_template) for worker in workers}
+        for name, model in loaded.items():
+            click.echo(f"{name}: {_summary(model)}", err=True)
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
+        api.serve(
+            {name: loaded[model] for name, model in names.items()},
+            api.Access(api_key, (host, *allow_host), [origin.rstrip("/").lower() for origin in allow_origin]),
+            listener,
+            on_ready=lambda: click.echo(f"Serving on {address}", err=True),
+        )
+
+
+def _names(models: Sequence[str], aliases: Sequence[str]) -> dict[str, str]:
+    """The model that each name stands for."""
+    names = {model: model for model in models}
+    for alias in aliases:
+        name, _, model = alias.partition("=")
+        if not model and len(models) == 1:
+            model = models[0]
+        if not name or model not in models:
+            raise click.UsageError(f"--alias {alias} should be NAME=MODEL, with MODEL one of: {', '.join(models)}.")
+        if names.setdefault(name, model) != model:
+            raise click.UsageError(f"--alias {alias}: that name is taken by {names[name]}.")
+    return names
+
+
+def _listen(host: str, port: int, guarded: bool) -> socket.socket:
+    """Connections made while the models load wait in the socket's queue."""
+    try:
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    except (OSError, UnicodeError) as error:
+        raise click.ClickException(f"--host {host} is not an address: {error}") from error
+    if not guarded and not ipaddress.ip_address(address[0]).is_loopback:
+        raise click.UsageError(f"--host {host} lets other machines in, so it needs --api-key.")
+    try:
+        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise click.ClickException(f"Cannot listen on {host}:{port}: {reason}. Change --port or --host.") from error
+
+
+def _summary(model: "Model") -> str:
+    info = model.info
+    pool = f"KV pool {info.pages * info.page_tokens:,} tokens ({info.pages * info.page_bytes / 2**20:,.0f} MiB)"
+    return ", ".join(filter(None, [f"backend {model.backend}", info.precision, f"context {info.context:,}", pool]))

@@ -1,0 +1,47 @@
+"""Choose the backend for a model, and hold the Engine that it opens to the contract."""
+
+from collections.abc import Sequence
+
+from runtime_host.spec import Artifact, Backend, Capability, Engine, LoadError
+
+from .plugins import Listing, register
+
+OPTIONAL_HOOKS = {"space_match": "seeds", "seed_acquire": "seeds", "seed_release": "seeds"}
+"""The capability that calls for each. Every other hook is required."""
+
+
+def choose_backend(listings: Sequence[Listing], artifact: Artifact, name: str | None = None) -> Backend:
+    """The first of `listings` that can run the artifact here. A backend that is named is never replaced by another."""
+    candidates = [listing for listing in listings if name in (None, listing.name)]
+    if name is not None and not candidates:
+        raise LoadError(f"No backend is named {name}. Installed: {', '.join(each.name for each in listings)}.")
+    reasons = []
+    for listing in candidates:
+        verdict = _fitness(listing, artifact, named=name is not None)
+        if verdict is True and listing.backend:
+            return listing.backend
+        reasons.append(f"{listing.name}: {verdict}")
+    raise LoadError(" ".join([f"No backend can run {artifact.path}." if name is None else "Cannot use", *reasons]))
+
+
+def _fitness(listing: Listing, artifact: Artifact, named: bool) -> Capability:
+    if listing.backend and artifact.runtime_class not in listing.runtime_classes:
+        return f"It does not read {artifact.runtime_class} models."
+    if listing.priority < 0 and not named:
+        return "It runs only when named with --backend."
+    return listing.probe()
+
+
+def check_engine(engine: Engine, backend: str) -> None:
+    """Refuse a misspelt, missing or mis-declared hook. An Engine that passes is called directly, not through pluggy."""
+    name = f"The Engine of {backend}"
+    missing = []
+    for hook, caller in vars(register(engine, Engine, name).hook).items():
+        if not caller.get_hookimpls():
+            missing.append(hook)
+        for implementation in caller.get_hookimpls():
+            if implementation.argnames != caller.spec.argnames or implementation.function != getattr(engine, hook, 0):
+                raise LoadError(f"{name} must declare {hook}({', '.join(('self', *caller.spec.argnames))}).")
+    for hook in sorted(missing, key=OPTIONAL_HOOKS.__contains__):
+        if hook not in OPTIONAL_HOOKS or engine.describe().capability(OPTIONAL_HOOKS[hook]) is True:
+            raise LoadError(f"{name} has no {hook} hook marked with @hookimpl.")

@@ -1,0 +1,91 @@
+"""The worker process: open one Engine, then run ticks for as long as there is work."""
+
+import gc
+import os
+import socket
+import sys
+import threading
+from contextlib import closing, suppress
+from typing import Any
+
+from runtime_host.routing import check_engine, choose_backend, discover, explain
+from runtime_host.scheduler import Scheduler
+from runtime_host.spec import LoadError
+
+from .wire import READ_BYTES, Cancel, Loaded, Submit, Unpacker, pack
+
+
+class Host:
+    """The other end of the socket."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self._socket = socket.socket(fileno=descriptor)
+        self._unpacker = Unpacker()
+
+    def send(self, message: object) -> None:
+        self._socket.sendall(pack(message))
+
+    def receive(self, wait: bool) -> list[Any]:
+        """Every command that has arrived. With `wait`, sleep until there is one."""
+        commands: list[Any] = []
+        try:
+            while data := self._socket.recv(READ_BYTES, 0 if wait and not commands else socket.MSG_DONTWAIT):
+                commands += self._unpacker.feed(data)
+        except BlockingIOError:
+            return commands
+        raise ConnectionResetError
+
+
+def run(scheduler: Scheduler, host: Host) -> None:
+    while True:
+        for command in host.receive(wait=not scheduler.busy):
+            match command:
+                case Submit(jobs):
+                    for job in jobs:
+                        scheduler.submit(job)
+                case Cancel(ids):
+                    for job_id in ids:
+                        scheduler.cancel(job_id)
+        if scheduler.busy and (updates := scheduler.step()):
+            host.send(
+                [
+                    (
+                        emit.lane,
+                        [*map(tuple, emit.tokens)],
+                        [*map(tuple, emit.scores)],
+                        cached,
+                        emit.finish and str(emit.finish),
+                        emit.error,
+                    )
+                    for emit, cached in updates
+                ]
+            )
+
+
+def main(host: Host) -> None:
+    listings = discover()
+    [(artifact, options, name)] = host.receive(wait=True)
+    try:
+        backend = choose_backend(listings, artifact, name)
+        engine = backend.open(artifact, options)
+        check_engine(engine, backend.name)
+    except Exception as error:
+        host.send(LoadError(explain(error)))
+        return
+    with closing(engine):
+        gc.freeze()
+        host.send(Loaded(backend.name, engine.describe()))
+        run(Scheduler(engine), host)
+
+
+def exit_with_host() -> None:
+    """Standard input is a pipe that ends when the host does, however it dies and whatever the Engine is doing."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=exit_with_host, daemon=True).start()
+    with suppress(ConnectionError):
+        main(Host(int(sys.argv[1])))

@@ -1,0 +1,59 @@
+"""The messages between the host and its worker: length-prefixed pickles on a private socket pair.
+
+The host sends Load, and gets Loaded or a LoadError. Then it sends Submit and Cancel, and gets each tick's Progress.
+"""
+
+import pickle
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from runtime_host.scheduler import Job
+from runtime_host.spec import Artifact, EngineInfo, Options
+
+LENGTH = struct.Struct("Q")
+READ_BYTES = 1 << 16
+
+
+class Load(NamedTuple):
+    artifact: Artifact
+    options: Options
+    backend: str | None
+
+
+class Loaded(NamedTuple):
+    backend: str
+    info: EngineInfo
+
+
+class Submit(NamedTuple):
+    jobs: Sequence[Job]
+
+
+class Cancel(NamedTuple):
+    jobs: Sequence[int]
+
+
+Token = tuple[int, float | None, tuple[tuple[int, float], ...]]
+"""The fields of a Drawn. What crosses every tick is plain tuples, which pickle without running any Python."""
+Progress = tuple[int, list[Token], list[Token], int, str | None, str | None]
+"""Job id, new tokens, prompt scores, cached tokens, finish, error."""
+
+
+def pack(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return LENGTH.pack(len(data)) + data
+
+
+class Unpacker:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        """The messages that `data` completes."""
+        buffer, messages = self._buffer, []
+        buffer += data
+        while len(buffer) >= LENGTH.size and len(buffer) >= (end := LENGTH.size + LENGTH.unpack_from(buffer)[0]):
+            messages.append(pickle.loads(buffer[LENGTH.size : end]))
+            del buffer[:end]
+        return messages
