@@ -7,20 +7,24 @@ from typing import Any
 from runtime_host.routing import explain
 from runtime_host.spec import LoadError, Sampling
 
-from .request import Request, RequestError
+from .request import Checked, Request, RequestError
 
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class _Mode(Checked):
+    do_sample: bool = True
 
 
 def default_sampling(folder: Path) -> Sampling:
     file = folder / "generation_config.json"
     config = _read(file)
     try:
-        given = Request.parse({name: config.get(name) for name in SAMPLING_FIELDS})
+        if not _Mode.parse(config).do_sample:
+            config["temperature"] = 0.0
+        return Sampling(**sampling_fields(Request.parse({name: config.get(name) for name in SAMPLING_FIELDS})))
     except RequestError as error:
         raise LoadError(f"{file}: {error}") from error
-    greedy: dict[str, Any] = {"temperature": 0.0} if config.get("do_sample") is False else {}
-    return Sampling(**sampling_fields(given) | greedy)
 
 
 def sampling_fields(request: Request) -> dict[str, Any]:

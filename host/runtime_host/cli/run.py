@@ -44,7 +44,7 @@ def _answer(model: "LocalModel", messages: Messages, settings: dict[str, Any]) -
     text = ""
     with closing(model.stream_chat(messages, **settings)) as pieces:
         for piece in pieces:
-            click.echo(piece.text, nl=False)
+            click.echo(piece.text, nl=False, color=True)  # Else click would strip escape codes in a pipe.
             text += piece.text
     click.echo()
     return text

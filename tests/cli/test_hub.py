@@ -1,0 +1,90 @@
+"""Downloads, from a hub that the test serves itself."""
+
+import hashlib
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from support.servers import command
+from support.text_models import save_text_model
+
+COMMIT = "a" * 40
+UNWANTED = ["modeling.py", "pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx"]
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        path, files = self.path.partition("?")[0], self.server.files
+        status, headers = 200, {"x-repo-commit": COMMIT}
+        if "/org/model" not in path:
+            status, body, headers = 404, b"{}", {"x-error-code": "RepoNotFound"}
+        elif "/tree/" in path:
+            listed = [
+                {"type": "file", "path": name, "size": len(files[name]), "oid": oid(files[name])} for name in files
+            ]
+            body = json.dumps(listed).encode()
+        elif path.startswith("/api/"):
+            body = json.dumps({"id": "org/model", "sha": COMMIT}).encode()
+        else:
+            body = files[path.partition(f"{COMMIT}/")[2]]
+        self.send_response(status)
+        for name, value in (headers | {"content-length": len(body), "etag": oid(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def oid(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {file.name: file.read_bytes() for file in save_text_model(tmp_path / "source").iterdir()}
+        server.files |= {name: name.encode() for name in [*UNWANTED, "model.safetensors"]}
+        server.requests = []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def run(model, port, tmp_path):
+    home = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
+    return command("run", model, "hi", HF_ENDPOINT=f"http://127.0.0.1:{port}", **home)
+
+
+def test_only_needed_files_are_fetched_and_only_while_some_are_missing(hub, tmp_path):
+    assert run("org/model", hub.server_port, tmp_path).returncode == 0
+    assert not [path for path in hub.requests if path.endswith(tuple(UNWANTED))]
+    hub.requests.clear()
+    assert run("org/model", hub.server_port, tmp_path).returncode == 0
+    assert hub.requests == []
+    [weights] = tmp_path.glob("cache/*/snapshots/*/model.safetensors")
+    weights.unlink()
+    assert run("org/model", hub.server_port, tmp_path).returncode == 0
+    assert weights.exists()
+
+
+def test_an_unknown_id_and_a_model_of_pickles_are_refused(hub, tmp_path):
+    assert "neither a folder nor a model" in run("org/typo", hub.server_port, tmp_path).stderr
+    del hub.files["model.safetensors"]
+    assert "no safetensors weights" in run("org/model", hub.server_port, tmp_path).stderr
+
+
+def test_an_unreachable_hub_is_reported_in_a_line(tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        result = run("org/model", deaf.getsockname()[1], tmp_path)
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert "cannot be downloaded" in line

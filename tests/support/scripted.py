@@ -1,0 +1,164 @@
+"""A backend that says what it is told to, and keeps a journal of what it was asked.
+
+A request's script travels as its `cache_salt`; see `script`. Its model's config.json may set "capabilities", the
+"reply" to a request with no script, and "on_open" to "hang", "die" or "raise".
+"""
+
+import dataclasses
+import json
+import os
+import sys
+import time
+import uuid
+from pathlib import Path
+
+from runtime_host.spec import Drawn, Emit, EngineInfo, Finish, Memory, TickEvents, hookimpl
+
+CAPABILITIES = dict.fromkeys(["logprobs", "prompt_logprobs", "logit_bias", "penalties"], True)
+
+
+def script(say=(), then="end", burst=1, pause=0.0):
+    """Emit `say`, `burst` tokens a tick, sleeping `pause` each tick. Then "end", "repeat", "wait", "fail" or "die"."""
+    return json.dumps({"say": list(say), "then": then, "burst": burst, "pause": pause, "tag": uuid.uuid4().hex})
+
+
+def journal(folder, event, salt=None):
+    """The entries for "open", "close", "admit" or "retire", of one script or of all."""
+    file = folder / "journal"
+    entries = map(json.loads, file.read_text().split("\n")[:-1] if file.exists() else ())
+    return [entry for entry in entries if entry["event"] == event and salt in (None, entry.get("salt"))]
+
+
+def install(folder, **entry_points):
+    """Make a folder that, on the import path, holds a distribution with these plugins."""
+    info = folder / "test_plugins-1.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: test-plugins\nVersion: 1\n")
+    lines = [f"{name} = {module}\n" for name, module in entry_points.items()]
+    (info / "entry_points.txt").write_text("[runtime_host]\n" + "".join(lines))
+    return folder
+
+
+def search_path(folder):
+    """A PYTHONPATH on which this backend is installed."""
+    return os.pathsep.join(map(str, [install(folder, scripted=__name__), Path(__file__).parents[1]]))
+
+
+class Lane:
+    def __init__(self, admit, reply):
+        self.admit, self.generation = admit, admit.generation
+        self.script = json.loads(self.generation.namespace or script(reply))
+        self.position = self.said = 0
+
+    def drawn(self, token):
+        count = self.generation.alternatives
+        if count is None:
+            return Drawn(token)
+        return Drawn(token, -token / 8, tuple((token + rank, -(token + rank) / 8) for rank in range(count)))
+
+    def prefill(self, rows):
+        time.sleep(self.script["pause"])
+        tokens, start = self.admit.tokens, self.position
+        self.position += rows
+        emit = self.decode() if self.position == len(tokens) else Emit(self.admit.lane)
+        if self.admit.score_from:
+            emit.scores = [self.drawn(token) for token in tokens[start + 1 : self.position + 1]]
+        return emit
+
+    def decode(self):
+        time.sleep(self.script["pause"])
+        emit, say, then = Emit(self.admit.lane), self.script["say"], self.script["then"]
+        for _ in range(self.script["burst"]):
+            if self.said == self.generation.max_tokens:
+                break
+            if self.said < len(say) or then == "repeat":
+                token = say[self.said % len(say)]
+            elif then == "end":
+                token = min(self.generation.stop_tokens)
+            elif then == "die":
+                os._exit(9)
+            elif then == "fail":
+                return Emit(emit.lane, finish=Finish.ERROR, error="The logits are not finite.")
+            else:
+                time.sleep(0.005)
+                return emit
+            self.said += 1
+            emit.tokens.append(self.drawn(token))
+            if token in self.generation.stop_tokens:
+                return dataclasses.replace(emit, finish=Finish.STOP)
+        return dataclasses.replace(emit, finish=Finish.LENGTH if self.said == self.generation.max_tokens else None)
+
+
+class ScriptedEngine:
+    def __init__(self, folder, options):
+        self.folder, self.options, self.lanes = folder, options, {}
+        self.config = json.loads((folder / "config.json").read_bytes())
+        pools = {name: value for name, value in os.environ.items() if name.endswith(("_THREADS", "_POLICY"))}
+        self.note("open", pid=os.getpid(), options=vars(options), pools=pools, modules=list(sys.modules))
+
+    def note(self, event, **details):
+        with (self.folder / "journal").open("a") as file:
+            file.write(json.dumps({"event": event, **details}) + "\n")
+
+    @hookimpl
+    def describe(self):
+        return EngineInfo(
+            arithmetic_id="scripted",
+            capabilities=CAPABILITIES | self.config.get("capabilities", {}),
+            vocabulary=self.config["vocab_size"],
+            context=self.options.context or 512,
+            max_lanes=self.options.max_lanes or 8,
+            tick_rows=16,
+            page_tokens=16,
+            pages=4096,
+            page_bytes=1024,
+            precision="none",
+        )
+
+    @hookimpl
+    def memory(self):
+        return Memory(0, 0, 4096)
+
+    @hookimpl
+    def tick(self, plan):
+        for retire in plan.retires:
+            lane = self.lanes.pop(retire.lane)
+            self.note("retire", salt=lane.generation.namespace, position=lane.position, said=lane.said)
+        for admit in plan.admits:
+            self.lanes[admit.lane] = Lane(admit, self.config.get("reply", ()))
+            fields = dataclasses.asdict(admit.generation) | {"stop_tokens": sorted(admit.generation.stop_tokens)}
+            self.note("admit", salt=admit.generation.namespace, tokens=list(admit.tokens), **fields)
+        emits = [self.lanes[prefill.lane].prefill(prefill.rows) for prefill in plan.prefills]
+        emits += [self.lanes[decode.lane].decode() for decode in plan.decodes]
+        return TickEvents(plan.sequence, [emit for emit in emits if emit.tokens or emit.scores or emit.finish])
+
+    @hookimpl
+    def close(self):
+        self.note("close")
+
+
+class ScriptedBackend:
+    name = "scripted"
+    spec_version = 1
+    runtime_classes = frozenset({"safetensors"})
+    priority = 1000
+
+    def probe(self):
+        return True
+
+    def open(self, artifact, options):
+        engine = ScriptedEngine(artifact.path, options)
+        print("A plugin may print.", flush=True)
+        match engine.config.get("on_open"):
+            case "hang":
+                time.sleep(3600)
+            case "die":
+                os._exit(9)
+            case "raise":
+                raise MemoryError("no room\nfor the weights")
+        return engine
+
+
+@hookimpl
+def runtime_host_backends():
+    return [ScriptedBackend()]
