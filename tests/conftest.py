@@ -1,13 +1,25 @@
+from functools import partial
+
 import pytest
 
 from runtime_host.verify.reference import ReferenceDevice
+from runtime_host_cpu_amx.device import CpuDevice
+from runtime_host_cpu_amx.jit.isa import available
 
-DEVICES = {"reference": ReferenceDevice}
+DEVICES = {"reference": ReferenceDevice} | {f"cpu_amx-{isa.name}": partial(CpuDevice, 2, isa) for isa in available()}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """The tests share one cache of compiled kernels, and leave the user's alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RUNTIME_HOST_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
 
 
 @pytest.fixture(params=DEVICES)
 def device(request):
-    """Each Device in turn, newly opened."""
+    """Each Device in turn, newly opened: the reference, and cpu_amx in every instruction set that this CPU has."""
     opened = DEVICES[request.param]()
     yield opened
     opened.close()

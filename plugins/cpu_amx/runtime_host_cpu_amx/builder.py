@@ -1,0 +1,231 @@
+"""Turns a Graph into phases of kernel calls.
+
+There are two fusions. Products of the same rows become one phase, and so does each run of row kernels, which then
+work on a row while it is in the cache. A Llama layer comes to ten phases.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import singledispatchmethod
+from itertools import chain
+
+import numpy as np
+
+from runtime_host import spec
+from runtime_host.spec import BLOCK, Batch, Floats, Graph, Op
+
+from .buffers import Buffer, Buffers
+from .draws import Draws
+from .feed import SPARE_SLOTS, Feed
+from .jit.compiler import Kernel
+from .kernels import rows as row_kernels
+from .kernels.attention import Attention, Keep, Merge
+from .kernels.driver import Call, Phase, Recurrence
+from .kernels.forms import blocks_for, form_for
+from .kernels.linear import Encode, Lookup, Product
+from .kernels.rows import Elementwise, Rows
+from .kernels.sampler import Sampler
+from .memory import Arena, address
+from .workshop import Workshop
+
+
+@dataclass
+class Stage:
+    """A Phase in the making."""
+
+    count: int
+    times: int = 1
+    calls: list[Call] = field(default_factory=list)
+    by_row: bool = False
+
+
+class Builder:
+    def __init__(self, shop: Workshop, arena: Arena, feed: Feed, buffers: Buffers) -> None:
+        self._shop, self._arena, self._feed, self._buffers = shop, arena, feed, buffers
+        self._records = Arena()
+        """Arguments and phases, together and in the order of use."""
+        self._homes: dict[Op, tuple[Buffer, int]] = {}
+        self._readers: Counter[Op] = Counter()
+        self._siblings: dict[tuple[Op, str], list[spec.Linear]] = defaultdict(list)
+        self._shared: dict[tuple[str, int], int] = {}
+        self._inputs: Mapping[str, Rows] = {}
+        self.stages: list[Stage] = []
+        self.scratch_bytes = 0
+        self.draws: Draws | None = None
+
+    def build(self, graph: Graph) -> None:
+        self._readers.update(chain(graph.outputs.values(), *(op.sources for op in graph.ops)))
+        for op in graph.ops:
+            if isinstance(op, spec.Linear):
+                self._siblings[op.x, op.weight.format].append(op)
+        for op in graph.ops:
+            self._add(op)
+            if not isinstance(op, spec.Map):
+                self._done_with(op.sources)
+
+    def phases(self) -> int:
+        records = [Phase(s.count, s.times, self._records.words(chain(*s.calls)), len(s.calls)) for s in self.stages]
+        return self._records.words(chain(*records))
+
+    def result(self, op: Op) -> Floats:
+        buffer, column = self._homes[op]
+        return buffer.array[:, column : column + op.width]
+
+    def _at(self, op: Op) -> Rows:
+        if isinstance(op, spec.Input) and op.name in self._inputs:
+            return self._inputs[op.name]
+        buffer, column = self._homes[op]
+        return buffer.rows(column)
+
+    def _new(self, op: Op, fresh: bool = False) -> Rows:
+        self._homes[op] = self._buffers.take(op.width, op.picked, self._readers[op], fresh), 0
+        return self._at(op)
+
+    def _done_with(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            if op in self._homes:
+                self._buffers.read(self._homes[op][0])
+
+    def _between_phases(self, purpose: str, size: int) -> int:
+        """Memory that is written in one phase and read in the next, so that all layers can share it."""
+        if (purpose, size) not in self._shared:
+            self._shared[purpose, size] = address(self._arena.array(size))
+        return self._shared[purpose, size]
+
+    def _call(self, kernel: Kernel, arguments: Iterable[int]) -> Call:
+        return Call(self._shop.compiler.address(kernel), self._records.words(arguments))
+
+    def _by_row(self, op: Op, kernel: Kernel, *operands: Rows | int) -> None:
+        count = self._feed.counts.picks if op.picked else self._feed.counts.rows
+        if not (self.stages and self.stages[-1].by_row and self.stages[-1].count == count):
+            self.stages.append(Stage(count, by_row=True))
+        records = (operand if isinstance(operand, Rows) else Rows(operand) for operand in operands)
+        self.stages[-1].calls.append(self._call(kernel, chain(*records)))
+
+    @singledispatchmethod
+    def _add(self, op: Op) -> None:
+        raise NotImplementedError(f"cpu_amx has no kernel for {type(op).__name__}")
+
+    @_add.register
+    def _(self, op: spec.Input) -> None:
+        if op.name not in self._inputs:
+            self._new(op, fresh=True)
+            array = self.result(op)
+
+            def write(batch: Batch) -> None:
+                array[: len(batch.inputs[op.name])] = batch.inputs[op.name]
+
+            self._feed.writers.append(write)
+
+    @_add.register
+    def _(self, op: spec.Embed) -> None:
+        indexes = self._feed.tokens() if op.by == "token" else self._feed.positions()
+        self._by_row(
+            op, Lookup(op.table.format, op.width), self._new(op), self._shop.matrices.packed(op.table), indexes
+        )
+
+    @_add.register
+    def _(self, op: spec.Linear) -> None:
+        if op in self._homes:
+            return
+        format, feed, blocks = op.weight.format, self._feed, blocks_for(op.x.width)
+        siblings, form = self._siblings[op.x, format], form_for(self._shop.isa, format)
+        height = max(feed.most_rows, feed.most_picks) + form.tile_rows
+        encoded = self._between_phases("encoded", height * blocks * form.row_bytes)
+        self._by_row(op, Encode(format, op.x.width), encoded, self._at(op.x))
+        panels = np.cumsum([0, *(blocks_for(sibling.width) for sibling in siblings)]).tolist()
+        out = self._buffers.take(panels[-1] * BLOCK, op.picked, sum(self._readers[sibling] for sibling in siblings))
+        self._homes |= {sibling: (out, panel * BLOCK) for sibling, panel in zip(siblings, panels, strict=False)}
+        rows, any_rows = (
+            (feed.counts.picks, feed.counts.any_picks) if op.picked else (feed.counts.rows, feed.counts.any_rows)
+        )
+        matrix = self._shop.matrices.packed(*(sibling.weight for sibling in siblings))
+        arguments = Product.Arguments(rows, encoded, matrix, blocks, *out.rows())
+        self.stages.append(Stage(any_rows, panels[-1], [self._call(Product(format), arguments)]))
+
+    @_add.register
+    def _(self, op: spec.Map) -> None:
+        vector = self._shop.matrices.vector
+        operands = [self._at(x) if isinstance(x, Op) else vector(x, op.width) for x in op.operands]
+        self._done_with(op.sources)  # First, so that the result can take an operand's place.
+        self._by_row(op, Elementwise(op.function, len(operands)), self._new(op), op.width, *operands)
+
+    @_add.register
+    def _(self, op: spec.Gated) -> None:
+        self._by_row(op, Elementwise(op.function, 2), self._new(op), op.width, self._at(op.gate), self._at(op.up))
+
+    @_add.register
+    def _(self, op: spec.Reduce) -> None:
+        self._by_row(op, row_kernels.Fold(op.function, op.width, op.size), self._new(op), self._at(op.x))
+
+    @_add.register
+    def _(self, op: spec.Take) -> None:
+        out, start = self._new(op), 0
+        for part in op.parts:
+            targets = np.flatnonzero((op.columns >= start) & (op.columns < start + part.width))
+            moves = self._arena.array(2 * len(targets), np.int32)
+            moves[0::2], moves[1::2] = targets, op.columns[targets] - start
+            self._by_row(op, row_kernels.Gather(), out, self._at(part), len(targets), address(moves))
+            start += part.width
+
+    @_add.register
+    def _(self, op: spec.Pick) -> None:
+        self._by_row(op, row_kernels.Choose(), self._new(op), op.width, *self._at(op.x), self._feed.picks())
+
+    @_add.register
+    def _(self, op: spec.RMSNorm) -> None:
+        size = op.weight.shape[0]
+        kernel = row_kernels.Normalise(op.width // size, size, op.epsilon)
+        self._by_row(op, kernel, self._new(op), self._at(op.x), self._shop.matrices.vector(op.weight, size))
+
+    @_add.register
+    def _(self, op: spec.Rope) -> None:
+        kernel = row_kernels.Rotate(op.width // op.head_size, op.head_size, op.angles.width // 2)
+        self._by_row(op, kernel, self._new(op), self._at(op.x), self._at(op.angles))
+
+    @_add.register
+    def _(self, op: spec.Store) -> None:
+        pool = self._shop.pool(op.space)
+        layer = op.layer * pool.layer_bytes
+        self._by_row(op, Keep(pool.heads), self._at(op.keys), self._at(op.values), layer, self._feed.places(pool))
+
+    @_add.register
+    def _(self, op: spec.Attend) -> None:
+        pool, plan, query_heads = self._shop.pool(op.space), self._feed.attention(op), op.width // op.space.head_size
+        slots, group = self._feed.most_rows + SPARE_SLOTS, query_heads // op.space.heads
+        partials = self._between_phases("partials", slots * query_heads * pool.heads.partial_bytes)
+        kernel = Attention(pool.heads, group, op.scale, op.causal, op.window)
+        stored = address(pool.base), pool.page_bytes, op.layer * pool.layer_bytes
+        arguments = Attention.Arguments._make((plan.count, plan.items, *self._at(op.queries), *stored, partials))
+        self.scratch_bytes = max(self.scratch_bytes, kernel.scratch_bytes())
+        self.stages.append(Stage(plan.count, op.space.heads, [self._call(kernel, arguments)]))
+        self._by_row(op, Merge(pool.heads, group), self._new(op), partials, plan.slots)
+
+    @_add.register
+    def _(self, op: spec.Scan) -> None:
+        pool, feed = self._shop.pool(op.space), self._feed
+        state = address(self._arena.array(blocks_for(op.space.width) * BLOCK, np.float32))
+        body = Builder(self._shop, self._arena, feed, Buffers(self._arena, 1, 0))
+        body._records = self._records
+        body._inputs = {"state": Rows(state), **{str(index): self._at(rows) for index, rows in enumerate(op.rows)}}
+        body.build(op.body)
+        for name, target in (("out", self._new(op)), ("state", Rows(state))):
+            result = op.body.outputs[name]
+            body._by_row(result, Elementwise("copy", 1), target, result.width, body._at(result))
+        calls: Sequence[Call] = body.stages[0].calls
+        stored = op.layer * pool.layer_bytes, state, pool.layer_bytes
+        arguments = (
+            feed.counts.segments,
+            feed.runs(pool).address,
+            *stored,
+            self._records.words(chain(*calls)),
+            len(calls),
+        )
+        self.stages.append(Stage(feed.counts.any_rows, 1, [self._call(Recurrence(), Recurrence.Arguments(*arguments))]))
+
+    @_add.register
+    def _(self, op: spec.Sample) -> None:
+        kernel, self.draws = Sampler(op.logits.width), Draws(self._feed, self._arena, op.logits.width)
+        self.scratch_bytes = max(self.scratch_bytes, kernel.scratch_bytes())
+        self._by_row(op, kernel, self.draws.answers, self._at(op.logits), self.draws.questions)

@@ -1,0 +1,56 @@
+"""The Device."""
+
+from runtime_host.spec import (
+    Capability,
+    Format,
+    Gated,
+    Graph,
+    Op,
+    Program,
+    RMSNorm,
+    Rope,
+    Sample,
+    StateSpace,
+    available_bytes,
+    available_threads,
+)
+
+from .jit.compiler import source_digest
+from .jit.isa import Isa, available
+from .memory import Arena
+from .program import CpuProgram
+from .team import Team
+from .workshop import Workshop
+
+
+class CpuDevice:
+    exact: Capability = True
+    ops: frozenset[type[Op]] = frozenset({RMSNorm, Rope, Gated, Sample})
+    formats: frozenset[Format] = frozenset({"f16", "bf16", "q8_0", "q4_0"})
+
+    def __init__(self, threads: int | None = None, isa: Isa | None = None) -> None:
+        isa = isa or available()[0]
+        self.arithmetic_id = f"cpu_amx/{isa.name}/{source_digest()}"
+        self._shop = Workshop(isa)
+        self._team = Team(self._shop.compiler, Arena(), threads or available_threads())
+
+    def free_bytes(self) -> int:
+        return available_bytes()
+
+    def page_bytes(self, space: StateSpace) -> int:
+        return self._shop.pool(space).page_bytes
+
+    def compile(self, graph: Graph, most_rows: int, most_picks: int) -> Program:
+        return CpuProgram(graph, self._shop, self._team, most_rows, most_picks)
+
+    def allocate(self, space: StateSpace, pages: int) -> None:
+        self._shop.pool(space).allocate(pages)
+
+    def read_page(self, space: StateSpace, page: int) -> bytes:
+        return self._shop.pool(space).read(page)
+
+    def write_page(self, space: StateSpace, page: int, content: bytes) -> None:
+        self._shop.pool(space).write(page, content)
+
+    def close(self) -> None:
+        self._team.close()

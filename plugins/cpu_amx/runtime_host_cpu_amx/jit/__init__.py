@@ -1,0 +1,1 @@
+"""The means to write a kernel in Python, and to turn it into machine code."""

@@ -1,0 +1,101 @@
+"""Compiles kernels, and keeps their machine code on disk."""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, Protocol
+
+import llvmlite
+from llvmlite import binding, ir
+
+from runtime_host import spec
+
+from .code import Code
+from .isa import Isa
+from .values import I64, Value
+
+_DIGEST = hashlib.sha256().digest_size
+
+
+class Kernel(Protocol):
+    """A frozen dataclass. Its fields are constants of the code, and its repr is the code's name."""
+
+    def emit(self, k: Code, arguments: Value, task: Value, scratch: Value, /) -> None:
+        """Do one task, given the address of a record of arguments and of this thread's scratch memory."""
+
+
+@cache
+def source_digest() -> str:
+    """Of all that decides the machine code: this package, the constants that it takes from the spec, and LLVM."""
+    constants = (spec.BLOCK, spec.PAGE_TOKENS, spec.GOLDEN, spec.MIX, spec.NOISE_BITS, spec.MOST_ALTERNATIVES)
+    digest = hashlib.sha256(repr((llvmlite.__version__, binding.llvm_version_info, constants)).encode())
+    for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+class Compiler:
+    def __init__(self, isa: Isa) -> None:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+        self.isa = isa
+        self._machine = self._new_machine()
+        self._linker: Any = None
+        self._addresses: dict[Kernel, int] = {}
+
+    def address(self, kernel: Kernel) -> int:
+        """Of the function `void(arguments, task, scratch)`, which lives as long as this compiler."""
+        if kernel not in self._addresses:
+            self._linker = self._linker or binding.create_mcjit_compiler(
+                binding.parse_assembly(""), self._new_machine()
+            )
+            name = f"{type(kernel).__name__}_{hashlib.sha256(repr((kernel, self.isa)).encode()).hexdigest()[:24]}"
+            self._linker.add_object_file(binding.ObjectFileRef.from_data(self._object_code(kernel, name)))
+            self._linker.finalize_object()
+            self._addresses[kernel] = self._linker.get_function_address(name)
+        return self._addresses[kernel]
+
+    def assembly(self, kernel: Kernel) -> str:
+        """For any instruction set, whether or not this processor has it."""
+        return str(self._machine.emit_assembly(self._optimised(kernel, "kernel")))
+
+    def _object_code(self, kernel: Kernel, name: str) -> bytes:
+        """A cached file is a checksum and the code. A damaged one is made again, and a cache that fails is done without."""
+        path = spec.cache_folder() / "cpu_amx" / source_digest() / name
+        with suppress(OSError):
+            stored = path.read_bytes()
+            if hashlib.sha256(stored[_DIGEST:]).digest() == stored[:_DIGEST]:
+                return stored[_DIGEST:]
+        code: bytes = self._machine.emit_object(self._optimised(kernel, name))
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+                file.write(hashlib.sha256(code).digest() + code)
+            os.replace(file.name, path)  # noqa: PTH105
+        return code
+
+    def _optimised(self, kernel: Kernel, name: str) -> Any:
+        module = ir.Module()
+        module.triple, module.data_layout = self.isa.triple, str(self._machine.target_data)
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 3), name)
+        function.attributes.add("nounwind")
+        code = Code(function, self.isa)
+        kernel.emit(code, *code.arguments)
+        code.finish()
+        parsed = binding.parse_assembly(str(module))
+        parsed.verify()
+        passes = binding.create_new_module_pass_manager()  # The source is vectorised and unrolled already.
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.run(parsed, binding.create_pass_builder(self._machine, binding.create_pipeline_tuning_options()))
+        return parsed
+
+    def _new_machine(self) -> Any:
+        features = ",".join(f"+{feature}" for feature in self.isa.features)
+        target = binding.Target.from_triple(self.isa.triple)
+        return target.create_target_machine(self.isa.cpu, features, opt=3, jit=True)

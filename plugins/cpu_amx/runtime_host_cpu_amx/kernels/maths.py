@@ -1,0 +1,46 @@
+"""Exponentials and logarithms from plain arithmetic, so that they vectorise and no system library decides a bit."""
+
+import math
+from collections.abc import Sequence
+
+from ..jit.code import Code
+from ..jit.values import F32, I32, Value
+
+LOG2_E = 1 / math.log(2)
+ROUNDER = 1.5 * 2**23
+"""Adding this rounds a small float to the nearest integer, which then stands in the low bits."""
+
+_EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151287, 0.00132647241)
+"""A minimax fit of 2**x from -0.5 to 0.5, within 1e-7."""
+
+
+def exp2(k: Code, x: Value) -> Value:
+    """Exactly 1 at 0, and exactly 0 below -127."""
+    return exp2_falling(k, x.at_most(128.0))
+
+
+def exp2_falling(k: Code, x: Value) -> Value:
+    """`exp2` for an `x` that is known to be at most 128."""
+    x = x.at_least(-127.0)
+    rounded = x + (ROUNDER + 127)
+    return _polynomial(k, x - (rounded - (ROUNDER + 127)), _EXP2) * (rounded.view(I32) << 23).view(F32)
+
+
+def exp(k: Code, x: Value) -> Value:
+    return exp2(k, x * LOG2_E)
+
+
+def log(k: Code, x: Value) -> Value:
+    """From the series of atanh, on a mantissa between sqrt(1/2) and sqrt(2)."""
+    exponent = (x.view(I32) - 0x3F3504F3) >> 23
+    mantissa = (x.view(I32) - (exponent << 23)).view(F32)
+    z = (mantissa - 1.0) / (mantissa + 1.0)
+    result = k.fma(exponent.to(F32), math.log(2), z * _polynomial(k, z * z, [2 / n for n in (1, 3, 5, 7, 9)]))
+    return ((x > 0.0) & (x < math.inf)).where(result, x.equals(0.0).where(x.like(-math.inf), k.overloaded("sqrt", x)))
+
+
+def _polynomial(k: Code, x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = k.fma(total, x, coefficient)
+    return total

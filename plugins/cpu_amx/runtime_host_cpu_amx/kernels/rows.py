@@ -1,0 +1,138 @@
+"""Row kernels: a task is one row, and touches no other. Several can therefore run back to back with no barrier.
+
+Their arguments are `Rows`, the result first. Every row has room for a whole number of blocks.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from runtime_host.spec import BLOCK
+
+from ..jit.code import Code, Word
+from ..jit.values import F32, I32, I64, Value
+from .maths import LOG2_E, exp, exp2, log
+
+
+class Rows(NamedTuple):
+    address: Word
+    stride: Word = 0
+    """In bytes. With none, all rows are the same one."""
+
+
+def operands(k: Code, arguments: Value, row: Value, count: int) -> list[Value]:
+    """The address of each operand's row."""
+    records = [k.record(Rows, arguments, index) for index in range(count)]
+    return [rows.address + row * rows.stride for rows in records]
+
+
+FUNCTIONS: Mapping[str, Callable[..., Value]] = {
+    "copy": lambda k, a: a,
+    "add": lambda k, a, b: a + b,
+    "sub": lambda k, a, b: a - b,
+    "mul": lambda k, a, b: a * b,
+    "div": lambda k, a, b: a / b,
+    "max": lambda k, a, b: a.at_least(b),
+    "less": lambda k, a, b: (a < b).where(k.number(1.0), 0.0),
+    "exp": exp,
+    "log": log,
+    "sqrt": lambda k, a: k.overloaded("sqrt", a),
+    "silu": lambda k, gate, up: gate / (exp2(k, gate * -LOG2_E) + 1.0) * up,
+}
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """On (out, width, *operands). The width is a number, so that one compiled kernel serves every size."""
+
+    function: str
+    count: int
+
+    def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
+        out, width, *sources = operands(k, arguments, row, 2 + self.count)
+        for at in k.range(0, width * 4, BLOCK * 4):
+            k.store(FUNCTIONS[self.function](k, *(k.load(F32, source + at, BLOCK) for source in sources)), out + at)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """On (out, x): the sum or maximum of each run of columns."""
+
+    function: str
+    runs: int
+    size: int
+
+    def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
+        (out, x), combine = operands(k, arguments, row, 2), FUNCTIONS[self.function]
+        nothing = 0.0 if self.function == "add" else -math.inf
+        for run in k.range(0, self.runs):
+            total = k.variable(nothing, BLOCK)
+            for column, lanes in k.blocks(self.size):
+                total.set(combine(k, k.load(F32, x + (run * self.size + column) * 4, lanes).pad(BLOCK, nothing), total))
+            k.store(total.fold(lambda a, b: combine(k, a, b)), out + run * 4)
+
+
+@dataclass(frozen=True)
+class Gather:
+    """On (out, x, count, moves): each move is an int32 column of `out`, then the column of `x` that goes there."""
+
+    def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
+        out, x, count, moves = operands(k, arguments, row, 4)
+        for move in k.range(moves, moves + count * 8, 8):
+            target, source = (k.load(I32, move + offset).to(I64) for offset in (0, 4))
+            k.store(k.load(F32, x + source * 4), out + target * 4)
+
+
+@dataclass(frozen=True)
+class Choose:
+    """On (out, width, x, stride of x, index): a copy of the row of `x` with that index."""
+
+    def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
+        out, width, x, stride, index = operands(k, arguments, row, 5)
+        source = x + k.load(I64, index) * stride
+        for at in k.range(0, width * 4, BLOCK * 4):
+            k.store(k.load(F32, source + at, BLOCK), out + at)
+
+
+@dataclass(frozen=True)
+class Normalise:
+    """On (out, x, weight)."""
+
+    runs: int
+    size: int
+    epsilon: float
+
+    def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
+        out, x, weight = operands(k, arguments, row, 3)
+        for start in k.range(0, self.runs * self.size, self.size):
+            squares = k.variable(0.0, BLOCK)
+            for column, lanes in k.blocks(self.size):
+                values = k.load(F32, x + (start + column) * 4, lanes).pad(BLOCK)
+                squares.set(k.fma(values, values, squares))
+            scale = 1.0 / k.overloaded("sqrt", squares.sum() / float(self.size) + self.epsilon)
+            for column, lanes in k.blocks(self.size):
+                values = k.load(F32, x + (start + column) * 4, lanes) * scale
+                k.store(values * k.load(F32, weight + column * 4, lanes), out + (start + column) * 4)
+
+
+@dataclass(frozen=True)
+class Rotate:
+    """On (out, x, angles)."""
+
+    heads: int
+    head_size: int
+    half: int
+
+    def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
+        out, x, angles = operands(k, arguments, row, 3)
+        for head in k.range(0, self.heads * self.head_size, self.head_size):
+            for column, lanes in k.blocks(self.half):
+                at = (head + column) * 4
+                a, b = (k.load(F32, x + at + offset, lanes) for offset in (0, self.half * 4))
+                cos, sin = (k.load(F32, angles + column * 4 + offset, lanes) for offset in (0, self.half * 4))
+                k.store(a * cos - b * sin, out + at)
+                k.store(b * cos + a * sin, out + at + self.half * 4)
+            for column, lanes in k.blocks(self.head_size - 2 * self.half):
+                at = (head + 2 * self.half + column) * 4
+                k.store(k.load(F32, x + at, lanes), out + at)

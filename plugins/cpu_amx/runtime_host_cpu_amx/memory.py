@@ -1,0 +1,51 @@
+"""Memory for kernels: zeroed, aligned, in huge pages where the system has them, and committed only when touched."""
+
+import mmap
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .jit.code import LINE
+
+_HUGE_PAGE = 2 << 20
+_CHUNK = 256 << 20
+
+
+def address(array: NDArray[Any]) -> int:
+    return int(array.ctypes.data)
+
+
+def reserve(size: int) -> NDArray[np.uint8]:
+    mapping = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has the advice, and a kernel may be built without it.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(mapping, np.uint8)
+    start = -address(whole) % _HUGE_PAGE
+    return whole[start : start + size]
+
+
+class Arena:
+    """Hands out arrays one after another, and keeps them all for as long as it lives."""
+
+    def __init__(self) -> None:
+        self._chunks: list[NDArray[np.uint8]] = []
+        self._rest = np.empty(0, np.uint8)
+
+    def array(self, count: int, dtype: DTypeLike = np.uint8, align: int = LINE) -> NDArray[Any]:
+        size = count * np.dtype(dtype).itemsize
+        if size + align > len(self._rest):
+            self._chunks.append(reserve(max(size, _CHUNK)))
+            self._rest = self._chunks[-1]
+        start = -address(self._rest) % align
+        taken, self._rest = self._rest[start : start + size], self._rest[start + size :]
+        return taken.view(dtype)
+
+    def words(self, values: Iterable[int]) -> int:
+        """The address of a copy of some integers."""
+        listed = list(values)
+        copy = self.array(len(listed), np.int64, align=8)
+        copy[:] = listed
+        return address(copy)

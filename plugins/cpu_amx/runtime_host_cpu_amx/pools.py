@@ -1,0 +1,49 @@
+"""The pages of a state space."""
+
+import numpy as np
+
+from runtime_host.spec import FLOAT_TYPES, KVSpace, LoadError, StateSpace
+
+from .jit.isa import Isa
+from .kernels.attention import Heads
+from .memory import address, reserve
+
+
+class Pool:
+    """A page is contiguous, so memory is committed a page at a time."""
+
+    def __init__(self, space: StateSpace, isa: Isa) -> None:
+        self.space = space
+        if isinstance(space, KVSpace):
+            if space.format not in FLOAT_TYPES:
+                raise LoadError(f"cpu_amx cannot keep keys and values in {space.format}.")
+            self.heads = Heads(space.format, space.heads, space.head_size)
+            head_bytes, count = self.heads.head_bytes(isa), space.layers * space.heads
+            self.layer_bytes = space.heads * head_bytes
+            # With a stride of a large power of two, one head's pages would all compete for the same cache sets.
+            self.page_bytes = (count + (count % 4 == 0)) * head_bytes
+        else:
+            self.layer_bytes = space.width * 4
+            self.page_bytes = space.layers * self.layer_bytes
+        self.base = np.zeros(1, np.int64)
+        """The address of page 0. Programs are built before there is one."""
+        self.address = 0
+
+    def allocate(self, pages: int) -> None:
+        self._pages = reserve(pages * self.page_bytes).reshape(pages, self.page_bytes)
+        self.base[0] = self.address = address(self._pages)
+
+    def read(self, page: int) -> bytes:
+        return self._pages[page].tobytes()
+
+    def write(self, page: int, content: bytes) -> None:
+        self._pages[page] = np.frombuffer(content, np.uint8)
+        if isinstance(self.space, KVSpace):  # Stale values get a weight of zero, so they must be finite.
+            dtype = FLOAT_TYPES[self.space.format]
+            raw, exponent = f"u{dtype.itemsize}", np.array(np.inf, dtype).view(f"u{dtype.itemsize}")
+            values = (
+                self._pages[page]
+                .view(raw)
+                .reshape(-1, 2, self.layer_bytes // self.space.heads // 2 // dtype.itemsize)[:, 1]
+            )
+            values[values & exponent == exponent] = 0

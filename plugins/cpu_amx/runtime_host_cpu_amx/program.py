@@ -1,0 +1,30 @@
+"""A compiled Graph: write the batch, make one native call, read the results."""
+
+from runtime_host.spec import Batch, Graph, Result
+
+from .buffers import Buffers
+from .builder import Builder
+from .feed import Feed
+from .memory import Arena, address
+from .team import Team
+from .workshop import Workshop
+
+_SYSTEM_PAGE = 4096
+
+
+class CpuProgram:
+    def __init__(self, graph: Graph, shop: Workshop, team: Team, most_rows: int, most_picks: int) -> None:
+        arena, self._team = Arena(), team
+        self._feed = Feed(arena, most_rows, most_picks)
+        self._builder = builder = Builder(shop, arena, self._feed, Buffers(arena, most_rows, most_picks))
+        builder.build(graph)
+        self._outputs = [(name, builder.result(op), op.picked) for name, op in graph.outputs.items()]
+        share = -(-builder.scratch_bytes // _SYSTEM_PAGE) * _SYSTEM_PAGE
+        scratch = arena.array(share * team.threads, align=_SYSTEM_PAGE)
+        self._crew = team.crew(builder.phases(), len(builder.stages), address(scratch), share)
+
+    def __call__(self, batch: Batch, /) -> Result:
+        counts, draws = self._feed.write(batch), self._builder.draws
+        self._team.run(self._crew)
+        outputs = {name: rows[: counts.picks if picked else counts.rows].copy() for name, rows, picked in self._outputs}
+        return Result(outputs, draws.read(batch) if draws else ())
