@@ -75,7 +75,7 @@ class Model:
     def _continuation(self, given: str | list[int], echo: bool) -> Prompt:
         if isinstance(given, str):
             self._check_size(given, "prompt")
-            encoding = encode(self.vocabulary.tokenizer, given, add_special_tokens=True)
+            encoding = encode(self.vocabulary.tokenizer, given, add_special_tokens=True, offsets=echo)
             if not echo:
                 return Prompt(encoding.ids, True)
             return Prompt(encoding.ids, True, given, [0, *accumulate((end for _, end in encoding.offsets), max)])

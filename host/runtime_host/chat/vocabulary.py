@@ -34,13 +34,14 @@ def load_tokenizer(folder: Path) -> Any:
         raise LoadError(f"Cannot read the tokenizer or config.json in {folder}: {explain(error)}") from error
 
 
-def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> Encoding:
+def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False, offsets: bool = False) -> Encoding:
     """Unlike `Tokenizer.encode`, this lets other threads run."""
     try:
         text.encode()
     except UnicodeEncodeError:
         raise RequestError("The text holds a lone surrogate, which is not Unicode.") from None
-    encoding: Encoding = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+    batch = tokenizer.encode_batch if offsets else tokenizer.encode_batch_fast
+    encoding: Encoding = batch([text], add_special_tokens=add_special_tokens)[0]
     return encoding
 
 
