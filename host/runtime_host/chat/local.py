@@ -88,9 +88,10 @@ def load(
     model: str | PathLike[str],
     *,
     backend: str | None = None,
+    draft: str | PathLike[str] = "auto",
     chat_template: str | PathLike[str] | None = None,
     **options: Any,
 ) -> LocalModel:
     """Load a folder or a hub id into a worker process. `options` are the fields of `runtime_host.spec.Options`."""
-    worker = Worker(fspath(model), Options(**options), backend)
+    worker = Worker(fspath(model), Options(**options), backend, fspath(draft))
     return LocalModel(worker, None if chat_template is None else Path(chat_template))

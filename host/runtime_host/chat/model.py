@@ -35,7 +35,7 @@ class Model:
         self._template = Template(tokenizer, source) if source else None
         self._sampling = default_sampling(folder)
         self._end_tokens = end_tokens(folder, tokenizer.eos_token_id)
-        self.backend, self.info = worker.wait()
+        self.backend, self.info, self.strategy = worker.wait()
 
     async def start(self, request: Request) -> Stream:
         """Submit a request, or raise RequestError before anything has run."""

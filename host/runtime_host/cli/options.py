@@ -16,6 +16,12 @@ MODEL_FLAGS: dict[str, dict[str, Any]] = {
         "type": click.Path(exists=True, dir_okay=False, path_type=Path),
         "help": "A Jinja template to use in place of the model's.",
     },
+    "--draft": {
+        "default": "auto",
+        "show_default": True,
+        "metavar": "auto|off|lookup|self|MODEL",
+        "help": "How to guess tokens ahead. It changes the speed, and never the reply.",
+    },
     # Each of the rest is the field of spec.Options with its name.
     "--quantize": {"type": click.Choice(["q8_0", "q4_0"]), "help": "Round the weights as they load."},
     "--context": {**COUNT, "help": "The most tokens in a prompt and its reply."},

@@ -35,6 +35,7 @@ def serve(
     allow_origin: Sequence[str],
     alias: Sequence[str],
     backend: str | None,
+    draft: str,
     chat_template: Path | None,
     **options: Any,
 ) -> None:
@@ -51,7 +52,7 @@ def serve(
         from runtime_host.serving import Worker
         from runtime_host.spec import Options
 
-        workers = [stack.enter_context(closing(Worker(model, Options(**options), backend))) for model in models]
+        workers = [stack.enter_context(closing(Worker(model, Options(**options), backend, draft))) for model in models]
 
         from runtime_host import api, chat  # Only now, so that the workers load meanwhile.
 
@@ -99,4 +100,15 @@ def _listen(host: str, port: int, guarded: bool) -> socket.socket:
 def _summary(model: "Model") -> str:
     info = model.info
     pool = f"KV pool {info.pages * info.page_tokens:,} tokens ({info.pages * info.page_bytes / 2**20:,.0f} MiB)"
-    return ", ".join(filter(None, [f"backend {model.backend}", info.precision, f"context {info.context:,}", pool]))
+    return ", ".join(
+        filter(
+            None,
+            [
+                f"backend {model.backend}",
+                info.precision,
+                f"drafts {model.strategy or 'off'}",
+                f"context {info.context:,}",
+                pool,
+            ],
+        )
+    )

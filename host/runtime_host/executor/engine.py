@@ -1,33 +1,40 @@
 """The Engine that every Device shares: it turns plans into batches, and results into events."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 
 from runtime_host.spec import (
     PAGE_TOKENS,
     SEED_LEASE_TICKS,
     Batch,
+    Certificate,
     Device,
     Draw,
     Emit,
     EngineInfo,
-    Extent,
+    Exactness,
     Memory,
     Program,
     Seed,
     Segment,
+    Strategy,
     TickEvents,
     TickPlan,
     hookimpl,
 )
 
 from .lane import Lane, Lease
-from .pages import PagePool
+from .pages import PagePool, pages_for
+from .speculation import MOST_DRAFTS, Speculator
 from .validation import validate
 
 
 class Executor:
-    def __init__(self, device: Device, program: Program, info: EngineInfo) -> None:
+    def __init__(
+        self, device: Device, program: Program, info: EngineInfo, strategies: Callable[[Strategy], Speculator]
+    ) -> None:
+        self._load_strategy = strategies
+        self._speculators: list[Speculator] = []
         self._device, self._program, self._info = device, program, info
         self._pool = PagePool(info.pages)
         self._lanes: dict[int, Lane] = {}
@@ -46,46 +53,64 @@ class Executor:
 
     @hookimpl
     def tick(self, plan: TickPlan) -> TickEvents:
-        validate(plan, self._sequence, self._lanes, self._leases, self._info, self._pool.room)
+        validate(plan, self._sequence, self._lanes, self._leases, self._info, self._pool.room, len(self._speculators))
         self._ticks, self._sequence = self._ticks + 1, plan.sequence
         for retire in plan.retires:
             self._lanes.pop(retire.lane).close(retire.publish)
         for admit in plan.admits:
             lease = None if admit.seed is None else self._leases.pop(admit.seed)
             self._lanes[admit.lane] = Lane(admit, lease, self._pool)
-        work = [(self._lanes[decode.lane], 1) for decode in plan.decodes]
-        work += [(self._lanes[prefill.lane], prefill.rows) for prefill in plan.prefills]
-        emits = {lane: Emit(lane.id) for lane, _ in work}
-        for done in count(1):
-            if not work:
+        emits = {item.lane: Emit(item.lane) for item in (*plan.decodes, *plan.prefills)}
+        prefills = [(self._lanes[prefill.lane], prefill.rows) for prefill in plan.prefills]
+        for left in range(steps := max((decode.steps for decode in plan.decodes), default=1), 0, -1):
+            lanes = (self._lanes[decode.lane] for decode in plan.decodes if decode.steps > steps - left)
+            work = [(lane, 1) for lane in lanes if not lane.finished]
+            if prefills:  # Such a step has no rows to spare.
+                self._step(work + prefills, {}, emits)
+                prefills = []
+            elif work:
+                self._speculate(work, left, emits)
+            else:
                 break
-            self._step(work, emits)
-            more = (self._lanes[decode.lane] for decode in plan.decodes if decode.steps > done)
-            work = [(lane, 1) for lane in more if not lane.finished]
         for handle in [handle for handle, lease in self._leases.items() if lease.last_tick <= self._ticks]:
             self.seed_release(handle)
         return TickEvents(plan.sequence, [emit for emit in emits.values() if emit.tokens or emit.scores or emit.finish])
 
-    def _step(self, work: Sequence[tuple[Lane, int]], emits: dict[Lane, Emit]) -> None:
-        """Run the next `rows` tokens of each lane as one batch."""
+    def _speculate(self, work: Sequence[tuple[Lane, int]], steps_left: int, emits: Mapping[int, Emit]) -> None:
+        """A decode step, with drafts if the pool has room for them on top of what the plan was promised."""
+        drafts: dict[Lane, Sequence[int]] = {}
+        active = []
+        if self._pool.room >= len(work) * (1 + pages_for(steps_left + MOST_DRAFTS)):
+            for slot, speculator in enumerate(self._speculators):
+                if lanes := [lane for lane, _ in work if lane.strategy == slot]:
+                    rows = self._info.tick_rows * len(lanes) // len(work)
+                    drafts.update(zip(lanes, speculator.propose(lanes, rows), strict=True))
+                    active.append(speculator)
+        self._step(work, drafts, emits)
+        for speculator in active:
+            speculator.observe()
+
+    def _step(
+        self, work: Sequence[tuple[Lane, int]], drafts: Mapping[Lane, Sequence[int]], emits: Mapping[int, Emit]
+    ) -> None:
+        """Run the next `rows` tokens of each lane, and then its drafts, as one batch."""
         segments: list[Segment] = []
         tokens: list[int] = []
         picks: list[int] = []
         draws: list[Draw] = []
         ends = []
         for lane, rows in work:
-            length = lane.position + rows
-            if length > len(lane.pages) * PAGE_TOKENS:
-                lane.resize(length)
-            segments.append(Segment(lane.position, rows, dict.fromkeys(self._spaces, Extent(lane.table, length))))
-            for row, draw in lane.draws(rows, ()):
+            extra = drafts.get(lane, ())
+            segments.append(lane.segment(self._spaces, lane.position, rows + len(extra)))
+            for row, draw in lane.draws(rows, extra):
                 picks.append(len(tokens) + row)
                 draws.append(draw)
-            tokens += lane.tokens[lane.position : length]
+            tokens += lane.tokens[lane.position : lane.position + rows]
+            tokens += extra
             ends.append(len(draws))
         drawn = self._program(Batch(segments, tokens, picks, draws)).drawn
         for (lane, rows), start, end in zip(work, (0, *ends), ends, strict=False):
-            lane.advance(rows, (), drawn[start:end], emits[lane])
+            lane.advance(rows, drafts.get(lane, ()), drawn[start:end], emits[lane.id])
 
     @hookimpl
     def space_match(self, tokens: Sequence[int], namespace: str) -> int:
@@ -109,6 +134,13 @@ class Executor:
     def seed_release(self, handle: int) -> None:
         if lease := self._leases.pop(handle, None):
             self._pool.release(lease.pages)
+
+    @hookimpl
+    def strategy_register(self, strategy: Strategy) -> Certificate:
+        self._speculators.append(speculator := self._load_strategy(strategy))
+        # On a Device that is not exact, extra rows may change a rounding, and so which token some noise gives.
+        exactness = Exactness.SEED_PATH_INVARIANT if self._device.exact is True else Exactness.DISTRIBUTION_EXACT
+        return Certificate(len(self._speculators) - 1, speculator.name, exactness)
 
     @hookimpl
     def close(self) -> None:

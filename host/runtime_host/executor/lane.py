@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runtime_host.spec import PAGE_TOKENS, Admit, Draw, Drawn, Emit, Finish, noise_key, noise_stream
+from runtime_host.spec import PAGE_TOKENS, Admit, Draw, Drawn, Emit, Extent, Finish, Segment, noise_key, noise_stream
 
 from .pages import Page, PagePool, pages_for
 
@@ -32,6 +32,9 @@ class Lane:
         self.end = self.reply_start + self.generation.max_tokens
         """The most tokens that it may come to have."""
         self.finished = False
+        self.strategy = admit.strategy
+        self.spelling = ""
+        """Prompt lookup's copy of the tokens."""
         self.pages = list(lease.pages) if lease else []
         self.table = [page.id for page in self.pages]
         self._pool = pool
@@ -52,6 +55,18 @@ class Lane:
             self._pool.release(self.pages[count:])
             del self.pages[count:], self.table[count:]
 
+    def segment(self, spaces: Sequence[str], start: int, rows: int) -> Segment:
+        """Some of its rows, for which it takes pages if need be."""
+        if start + rows > len(self.pages) * PAGE_TOKENS:
+            self.resize(start + rows)
+        return Segment(start, rows, dict.fromkeys(spaces, Extent(self.table, start + rows)))
+
+    def draw_after(self, drafts: Sequence[int], alternatives: int | None) -> Draw:
+        """The draw for the token that follows the known ones and `drafts`."""
+        self._remember(len(self.tokens), drafts)
+        at, sampling = len(self.tokens) + len(drafts), self.generation.sampling
+        return Draw(sampling, noise_key(self._stream, at), self._history[:at], self.reply_start, alternatives)
+
     def draws(self, rows: int, drafts: Sequence[int]) -> list[tuple[int, Draw]]:
         """What is wanted of a segment of `rows` known tokens and then `drafts`, by row of the segment."""
         sampling, alternatives = self.generation.sampling, self.generation.alternatives
@@ -61,10 +76,7 @@ class Lane:
             for at in range(max(first, self._score_from), min(first + rows, self.reply_start))
         ]
         if first + rows > known and known < self.end:
-            self._remember(known, drafts)
-            for at in range(known, known + len(drafts) + 1):
-                draw = Draw(sampling, noise_key(self._stream, at), self._history[:at], self.reply_start, alternatives)
-                wanted.append((at - first, draw))
+            wanted += ((rows - 1 + n, self.draw_after(drafts[:n], alternatives)) for n in range(len(drafts) + 1))
         return wanted
 
     def advance(self, rows: int, drafts: Sequence[int], drawn: Sequence[Drawn], emit: Emit) -> None:
@@ -89,7 +101,7 @@ class Lane:
         if not emit.finish and len(self.tokens) == self.end and self.position >= self.prefill_end:
             emit.finish = Finish.LENGTH
         self.finished = emit.finish is not None
-        if drafts:
+        if self.position >= self.prefill_end:
             self.resize(self.position)
         while self._published < self.position // PAGE_TOKENS:
             self._publish()

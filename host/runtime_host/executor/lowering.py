@@ -64,6 +64,11 @@ def lower(graph: Graph, device: Device, quantize: Format | None = None) -> Graph
     return _rewrite(_lower_ops(graph, CORE | {Sample, *device.ops}), convert_weights)
 
 
+def substitute(graph: Graph, kind: type, change: Callable[[Any], object]) -> Graph:
+    """The same Graph, with every operand of one kind passed through `change`."""
+    return _rewrite(graph, lambda op: _substitute(op, kind, change))
+
+
 def _lower_ops(graph: Graph, known: Set[type[Op]]) -> Graph:
     # A lowering may itself use ops beyond the core.
     while any(type(op) not in known for op in graph.ops):

@@ -1,11 +1,14 @@
 """Loads a model onto a Device, and sizes its page pool."""
 
+from functools import partial
+
 from runtime_host.models import load_model
-from runtime_host.spec import PAGE_TOKENS, Artifact, Device, Engine, EngineInfo, Graph, LoadError, Options, Sample
+from runtime_host.spec import PAGE_TOKENS, Artifact, Device, Engine, EngineInfo, LoadError, Options
 
 from .engine import Executor
 from .lowering import compile_graph
 from .pages import pages_for
+from .strategies import load_strategy
 
 LANES = 32
 TICK_ROWS = 256
@@ -27,13 +30,12 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
     model = load_model(artifact.path, options.context)
     lanes = options.max_lanes or LANES
     rows = max(TICK_ROWS, 2 * lanes)
-    graph = Graph({}, (Sample(model.decoder.outputs["logits"]),))
-    program = compile_graph(graph, device, rows, rows, options.quantize)
+    program = compile_graph(model.sampler, device, rows, rows, options.quantize)
     page_bytes = sum(device.page_bytes(space) for space in model.spaces)
     pages = _pool_size(options, lanes * pages_for(model.context), device.free_bytes() // page_bytes)
     for space in model.spaces:
         device.allocate(space, pages)
-    features = ("seeds", "logprobs", "prompt_logprobs", "logit_bias", "penalties")
+    features = ("seeds", "strategies", "logprobs", "prompt_logprobs", "logit_bias", "penalties")
     info = EngineInfo(
         arithmetic_id=f"{device.arithmetic_id}/{options.quantize or model.precision}/kv-{model.precision}",
         capabilities={"exact": device.exact, **dict.fromkeys(features, True)},
@@ -47,7 +49,7 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
         precision=options.quantize or model.precision,
         spaces=model.spaces,
     )
-    return Executor(device, program, info)
+    return Executor(device, program, info, partial(load_strategy, device, model, info))
 
 
 def _pool_size(options: Options, useful: int, fitting: int) -> int:

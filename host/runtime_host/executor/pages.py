@@ -28,6 +28,8 @@ class Page:
     """None unless it is in the cache."""
     key: Key = ("", ())
     children: list["Page"] = field(default_factory=list)
+    drafted: int = 0
+    """How many of its tokens a draft model has state for."""
 
 
 class PagePool:

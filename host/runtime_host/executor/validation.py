@@ -17,6 +17,7 @@ def validate(
     leases: Mapping[int, Lease],
     info: EngineInfo,
     room: int,
+    strategies: int,
 ) -> None:
     """Raise PlanRefused unless all of `plan` can run, given `room` pages that are free or evictable."""
     if plan.sequence <= last_sequence:
@@ -27,6 +28,8 @@ def validate(
     unused = dict(leases) if plan.admits else {}
     for admit in plan.admits:
         _check_admit(admit, info)
+        if admit.strategy is not None and not 0 <= admit.strategy < strategies:
+            raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"no strategy has slot {admit.strategy}")
         start = 0 if admit.seed is None else _check_seed(admit, unused.pop(admit.seed, None))
         admitted[admit.lane] = start, len(admit.tokens)
         needed += pages_for(len(admit.tokens)) - pages_for(start)

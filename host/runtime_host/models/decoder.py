@@ -18,6 +18,7 @@ from runtime_host.spec import (
     Pick,
     RMSNorm,
     Rope,
+    Sample,
     StateSpace,
     Store,
     Weight,
@@ -39,6 +40,11 @@ class Model:
     context: int
     precision: Format
     """The format that the matrices were published in."""
+
+    @property
+    def sampler(self) -> Graph:
+        """The decoder, drawing tokens in place of giving logits."""
+        return Graph({}, (Sample(self.decoder.outputs["logits"]),))
 
 
 @dataclass(frozen=True)

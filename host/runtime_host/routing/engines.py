@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 
-from runtime_host.spec import Artifact, Backend, Capability, Engine, LoadError
+from runtime_host.spec import Artifact, Backend, Capability, Certificate, Engine, Exactness, LoadError, Strategy
 
 from .plugins import Listing, register
 
-OPTIONAL_HOOKS = {"space_match": "seeds", "seed_acquire": "seeds", "seed_release": "seeds"}
+OPTIONAL_HOOKS = {
+    "space_match": "seeds",
+    "seed_acquire": "seeds",
+    "seed_release": "seeds",
+    "strategy_register": "strategies",
+}
 """The capability that calls for each. Every other hook is required."""
 
 
@@ -45,3 +50,18 @@ def check_engine(engine: Engine, backend: str) -> None:
     for hook in sorted(missing, key=OPTIONAL_HOOKS.__contains__):
         if hook not in OPTIONAL_HOOKS or engine.describe().capability(OPTIONAL_HOOKS[hook]) is True:
             raise LoadError(f"{name} has no {hook} hook marked with @hookimpl.")
+
+
+def certify(engine: Engine, strategy: Strategy) -> Certificate | None:
+    """Register a strategy that keeps the Engine's promises. Where there is none, "auto" does without, and others fail."""
+    info = engine.describe()
+    verdict = info.capability("strategies")
+    if verdict is True:
+        certificate = engine.strategy_register(strategy)
+        floor = Exactness.SEED_PATH_INVARIANT if info.capability("exact") is True else Exactness.DISTRIBUTION_EXACT
+        if certificate.exactness >= floor:
+            return certificate
+        verdict = f"With {certificate.name}, this backend's replies would change."
+    if strategy.name != "auto":
+        raise LoadError(f"Cannot use --draft. {verdict}")
+    return None

@@ -50,8 +50,9 @@ class _Task:
 
 
 class Scheduler:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, strategy: int | None = None) -> None:
+        """Every lane drafts with the strategy in the given slot."""
+        self._engine, self._strategy = engine, strategy
         self._info = engine.describe()
         self._seeds = self._info.capability("seeds") is True
         self._waiting: OrderedDict[int, _Task] = OrderedDict()
@@ -144,7 +145,9 @@ class Scheduler:
             task.cached = start if task.cached is None else task.cached
             generated = len(task.tokens) - len(task.job.prompt)
             handle = seed.handle if seed else None
-            admits.append(Admit(lane, tuple(task.tokens), generation, handle, generated, task.score_from))
+            admits.append(
+                Admit(lane, tuple(task.tokens), generation, handle, generated, task.score_from, self._strategy)
+            )
             self._running[lane] = task
         for admit in admits:
             del self._waiting[admit.lane]

@@ -8,7 +8,7 @@ import threading
 from contextlib import closing, suppress
 from typing import Any
 
-from runtime_host.routing import check_engine, choose_backend, discover, explain
+from runtime_host.routing import certify, check_engine, choose_backend, discover, explain
 from runtime_host.scheduler import Scheduler
 from runtime_host.spec import LoadError
 
@@ -65,18 +65,19 @@ def run(scheduler: Scheduler, host: Host) -> None:
 
 def main(host: Host) -> None:
     listings = discover()
-    [(artifact, options, name)] = host.receive(wait=True)
+    [(artifact, options, name, strategy)] = host.receive(wait=True)
     try:
         backend = choose_backend(listings, artifact, name)
         engine = backend.open(artifact, options)
         check_engine(engine, backend.name)
+        certificate = certify(engine, strategy) if strategy else None
     except Exception as error:
         host.send(LoadError(explain(error)))
         return
     with closing(engine):
         gc.freeze()
-        host.send(Loaded(backend.name, engine.describe()))
-        run(Scheduler(engine), host)
+        host.send(Loaded(backend.name, engine.describe(), certificate.name if certificate else None))
+        run(Scheduler(engine, certificate.slot if certificate else None), host)
 
 
 def exit_with_host() -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from runtime_host.scheduler import Job
-from runtime_host.spec import Artifact, EngineInfo, Options
+from runtime_host.spec import Artifact, EngineInfo, Options, Strategy
 
 LENGTH = struct.Struct("Q")
 READ_BYTES = 1 << 16
@@ -19,11 +19,13 @@ class Load(NamedTuple):
     artifact: Artifact
     options: Options
     backend: str | None
+    strategy: Strategy | None
 
 
 class Loaded(NamedTuple):
     backend: str
     info: EngineInfo
+    strategy: str | None
 
 
 class Submit(NamedTuple):

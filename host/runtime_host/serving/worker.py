@@ -12,7 +12,7 @@ from itertools import count
 
 from runtime_host.routing import resolve
 from runtime_host.scheduler import Job
-from runtime_host.spec import Finish, HostError, LoadError, Options, available_threads
+from runtime_host.spec import Finish, HostError, LoadError, Options, Strategy, available_threads
 
 from .wire import READ_BYTES, Cancel, Load, Loaded, Progress, Submit, Unpacker, pack
 
@@ -29,7 +29,7 @@ class Unavailable(HostError):
 class Worker(asyncio.Protocol):
     """It starts loading at once, so the caller can work until `wait`. After `connect`, use it on that loop."""
 
-    def __init__(self, model: str, options: Options, backend: str | None = None) -> None:
+    def __init__(self, model: str, options: Options, backend: str | None = None, draft: str = "auto") -> None:
         self.model = model
         self.failure: str | None = None
         """Why it can no longer answer."""
@@ -50,7 +50,7 @@ class Worker(asyncio.Protocol):
         try:
             self.artifact = resolve(model)
             with suppress(ConnectionError):  # `wait` reports a worker that has died.
-                self._socket.sendall(pack(Load(self.artifact, options, backend)))
+                self._socket.sendall(pack(Load(self.artifact, options, backend, _strategy(draft))))
         except BaseException:
             self.close()
             raise
@@ -117,6 +117,11 @@ class Worker(asyncio.Protocol):
     def _send(self, command: Submit | Cancel) -> None:
         if not self._transport.is_closing():
             self._transport.write(pack(command))
+
+
+def _strategy(draft: str) -> Strategy | None:
+    named = {"off": None, "auto": Strategy("auto"), "lookup": Strategy("prompt_lookup"), "self": Strategy("self_draft")}
+    return named[draft] if draft in named else Strategy("draft_model", resolve(draft))
 
 
 def _environment(threads: int) -> dict[str, str]:

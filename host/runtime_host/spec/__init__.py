@@ -1,6 +1,7 @@
 """The contract between the host and its backends. Plugins import from here, not from the modules inside."""
 
-from .backend import SPEC_VERSION, Artifact, Backend, Options, Plugin
+from .artifact import Artifact
+from .backend import SPEC_VERSION, Backend, Options, Plugin
 from .core import CORE, Attend, Embed, Graph, Input, Linear, Map, Op, Operand, Pick, Reduce, Scan, Store, Take
 from .device import Batch, Device, Extent, Program, Result, Segment
 from .engine import PROJECT, SEED_LEASE_TICKS, Capability, Engine, EngineInfo, Memory, Seed, hookimpl
@@ -22,6 +23,7 @@ from .sampling import (
     noise_stream,
 )
 from .state import PAGE_TOKENS, KVSpace, RecurrentSpace, StateSpace
+from .strategy import Certificate, Exactness, Strategy
 from .weights import BLOCK, FLOAT_TYPES, Floats, Format, Ints, Weight, decode, encode
 
 __all__ = [
@@ -45,6 +47,7 @@ __all__ = [
     "Batch",
     "Capability",
     "CausalConv",
+    "Certificate",
     "Decode",
     "Device",
     "Draw",
@@ -53,6 +56,7 @@ __all__ = [
     "Emit",
     "Engine",
     "EngineInfo",
+    "Exactness",
     "Extent",
     "Finish",
     "Floats",
@@ -92,6 +96,7 @@ __all__ = [
     "Segment",
     "StateSpace",
     "Store",
+    "Strategy",
     "Take",
     "TickEvents",
     "TickPlan",

@@ -2,20 +2,12 @@
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, Protocol
 
+from .artifact import Artifact
 from .engine import Capability, Engine, hookspec
 
 SPEC_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Artifact:
-    """A model's files on this machine."""
-
-    path: Path
-    runtime_class: str = "safetensors"
 
 
 @dataclass(frozen=True)

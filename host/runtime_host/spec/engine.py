@@ -11,6 +11,7 @@ import pluggy
 
 from .plan import TickEvents, TickPlan
 from .state import StateSpace
+from .strategy import Certificate, Strategy
 
 PROJECT = "runtime_host"
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -24,7 +25,7 @@ Capability = Literal[True] | str
 class EngineInfo:
     arithmetic_id: str
     capabilities: Mapping[str, Capability]
-    """Of "exact", "seeds", "logprobs", "prompt_logprobs", "logit_bias" and "penalties". One not listed is lacking."""
+    """Of "exact", "seeds", "strategies", "logprobs", "prompt_logprobs", "logit_bias" and "penalties"."""
     vocabulary: int
     context: int
     """The most tokens in one lane, prompt and reply together. One lane of this length always fits the pages."""
@@ -60,7 +61,7 @@ class Seed(NamedTuple):
 
 
 class Engine(Protocol):
-    """The seed hooks are needed only with the capability "seeds"."""
+    """The seed hooks are needed only with the capability "seeds", and `strategy_register` with "strategies"."""
 
     @hookspec(firstresult=True)
     def describe(self) -> EngineInfo:
@@ -85,6 +86,10 @@ class Engine(Protocol):
     @hookspec(firstresult=True)
     def seed_release(self, handle: int) -> None:
         """Give up a lease. One that has lapsed or been used is no error."""
+
+    @hookspec(firstresult=True)
+    def strategy_register(self, strategy: Strategy) -> Certificate:
+        """Load a way of drafting, before any lane opens. Raises LoadError for one that it does not know or cannot run."""
 
     @hookspec(firstresult=True)
     def close(self) -> None:

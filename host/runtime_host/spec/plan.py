@@ -36,6 +36,8 @@ class Admit(NamedTuple):
     """How many of the last `tokens` are the lane's own reply so far, when it resumes."""
     score_from: int | None = None
     """Report the logprobs of the prompt from this position on. It must lie past the seed, and past 0."""
+    strategy: int | None = None
+    """The slot of a registered strategy, to draft with."""
 
 
 class Prefill(NamedTuple):
