@@ -62,15 +62,14 @@ class Executor:
             self._lanes[admit.lane] = Lane(admit, lease, self._pool)
         emits = {item.lane: Emit(item.lane) for item in (*plan.decodes, *plan.prefills)}
         prefills = [(self._lanes[prefill.lane], prefill.rows) for prefill in plan.prefills]
-        for left in range(steps := max((decode.steps for decode in plan.decodes), default=1), 0, -1):
-            lanes = (self._lanes[decode.lane] for decode in plan.decodes if decode.steps > steps - left)
-            work = [(lane, 1) for lane in lanes if not lane.finished]
-            if prefills:  # Such a step has no rows to spare.
+        steps = max((decode.steps for decode in plan.decodes), default=1)
+        for done in range(steps):
+            work = [(self._lanes[decode.lane], 1) for decode in plan.decodes if decode.steps > done]
+            if prefills and not done:  # Such a step has no rows to spare for drafts.
                 self._step(work + prefills, {}, emits)
-                prefills = []
             elif work:
-                self._speculate(work, left, emits)
-            else:
+                self._speculate(work, steps - done, emits)
+            if any(emit.finish for emit in emits.values()):
                 break
         for handle in [handle for handle, lease in self._leases.items() if lease.last_tick <= self._ticks]:
             self.seed_release(handle)

@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from contextlib import closing, suppress
 from typing import Any
 
@@ -13,6 +14,11 @@ from runtime_host.scheduler import Scheduler
 from runtime_host.spec import LoadError
 
 from .wire import READ_BYTES, Cancel, Loaded, Submit, Unpacker, pack
+
+TICK_SECONDS = 0.02
+"""Quick steps are grouped into ticks about this long. Every tick wakes the API process and its clients, on cores that
+the kernels were using, and every request waits for the tick that is running."""
+MOST_STEPS = 16
 
 
 class Host:
@@ -38,6 +44,7 @@ class Host:
 
 
 def run(scheduler: Scheduler, host: Host) -> None:
+    steps = 1
     while True:
         for command in host.receive(wait=not scheduler.busy):
             match command:
@@ -47,7 +54,12 @@ def run(scheduler: Scheduler, host: Host) -> None:
                 case Cancel(ids):
                     for job_id in ids:
                         scheduler.cancel(job_id)
-        if scheduler.busy and (updates := scheduler.step()):
+        if not scheduler.busy:
+            continue
+        began = time.perf_counter()
+        updates = scheduler.step(steps)
+        steps = min(steps + 1, max(1, int(steps * TICK_SECONDS / (time.perf_counter() - began))), MOST_STEPS)
+        if updates:
             host.send(
                 [
                     (

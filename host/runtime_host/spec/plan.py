@@ -49,7 +49,7 @@ class Prefill(NamedTuple):
 
 
 class Decode(NamedTuple):
-    """Run up to `steps` steps. Each gives one token, or more where drafts are accepted."""
+    """Run up to `steps` steps, each giving one token or more. The tick may end early once any lane has finished."""
 
     lane: int
     steps: int = 1
