@@ -1,23 +1,34 @@
 """Text in and text out: the one Request and the one Stream that every protocol shares."""
 
-from .events import Choice, Logprob, Reply, Usage
+from .checked import Checked, RequestError
+from .constraints import Constraint, JsonObject, JsonSchema, OneOf, Regex, StructuralTags
+from .events import CallPiece, Choice, Logprob, Reply, Usage
 from .model import Model
-from .request import Alternatives, Checked, Message, Request, RequestError, TokenIds
+from .request import Alternatives, Message, NamedTool, Request, TokenIds, Tool
 from .stream import Stream
 from .vocabulary import Detokenizer
 
 __all__ = [
     "Alternatives",
+    "CallPiece",
     "Checked",
     "Choice",
+    "Constraint",
     "Detokenizer",
+    "JsonObject",
+    "JsonSchema",
     "Logprob",
     "Message",
     "Model",
+    "NamedTool",
+    "OneOf",
+    "Regex",
     "Reply",
     "Request",
     "RequestError",
     "Stream",
+    "StructuralTags",
     "TokenIds",
+    "Tool",
     "Usage",
 ]

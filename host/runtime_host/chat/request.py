@@ -5,13 +5,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from runtime_host.spec import MOST_ALTERNATIVES, HostError
+from runtime_host.spec import MOST_ALTERNATIVES
+
+from .checked import Checked as Checked
+from .checked import RequestError as RequestError
+from .constraints import Constraint
 
 MOST_CHOICES = 128
 MOST_MESSAGES = 10_000
 MOST_STOPS = 32
+MOST_TOOLS = 1024
 LONGEST_STOP = 256
 BILLING_HEADER = "x-anthropic-billing-header:"
 """Claude Code opens its system prompt with such a part. It changes every turn, and would defeat the prefix cache."""
@@ -22,35 +27,17 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-class RequestError(HostError):
-    """A request that cannot be answered as it stands."""
+class Tool(Checked):
+    name: str = Field(pattern=r"^[\w.:/-]+$", max_length=256)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    """A JSON schema of the arguments. None is a function that takes none."""
+    strict: bool = False
+    """Refuse a schema that cannot be enforced in full, rather than enforce what can be."""
 
-    def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
-        super().__init__(message)
-        self.param, self.code, self.status = param, code, status
 
-
-class Checked(BaseModel):
-    """Fields of exact types, where null means absent."""
-
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
-        if isinstance(fields, Mapping):
-            return {name: value for name, value in fields.items() if value is not None}
-        return fields
-
-    @classmethod
-    def parse(cls, fields: Mapping[str, Any]) -> Self:
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:200]
-            reason = first["msg"].removeprefix("Value error, ")
-            raise RequestError(f"Invalid {param}: {reason}.", param) from None
+class NamedTool(Checked):
+    name: str
 
 
 class Function(Checked):
@@ -111,6 +98,13 @@ class Request(Checked):
     chat_template_kwargs: dict[str, Any] = {}
     prompt: list[str | TokenIds] = Field([], max_length=MOST_CHOICES)
     echo: bool = False
+
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    constraint: Constraint | None = None
+    reasoning_effort: str | None = Field(None, pattern=r"^[a-z_]{1,32}$")
+    """The level "none" switches thinking off. Any other switches it on, and reaches the template."""
 
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     max_tokens: int | None = Field(None, ge=0)
