@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from runtime_host.chat import Model, RequestError
 from runtime_host.serving import Unavailable
 
-from . import openai, utilities
+from . import messages, openai, responses, utilities
 from .guards import Access, Guard
 from .http import error_response
 
@@ -29,6 +29,6 @@ def create_app(models: Mapping[str, Model], access: Access) -> FastAPI:
         exception_handlers=dict.fromkeys((RequestError, Unavailable, HTTPException), error_response),
     )
     app.state.models, app.state.started = models, int(time.time())
-    app.include_router(openai.router)
-    app.include_router(utilities.router)
+    for routes in (openai, responses, messages, utilities):
+        app.include_router(routes.router)
     return app

@@ -13,6 +13,13 @@ from starlette.responses import Response
 from runtime_host.chat import Model, RequestError
 
 MOST_BODY_BYTES = 8 * 2**20
+MESSAGES_PATH = "/v1/messages"
+MESSAGES_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+}
 
 Json = dict[str, Any]
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -64,6 +71,16 @@ def error_body(error: Exception) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
+def messages_error_body(error: Exception) -> Json:
+    """Anthropic's shape has no `param`, so the message names the field."""
+    kind, message = "api_error", str(error)
+    if isinstance(error, RequestError):
+        kind = MESSAGES_ERRORS.get(error.status, "invalid_request_error")
+        if error.param and error.param not in message and error.code != "context_length_exceeded":
+            message = f"{error.param}: {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
 async def error_response(http: HttpRequest, error: Exception) -> Response:
     """For a RequestError, Unavailable, or the router's own refusal."""
     headers = None
@@ -71,4 +88,5 @@ async def error_response(http: HttpRequest, error: Exception) -> Response:
         headers = error.headers
         error = RequestError(f"{error.detail}: {http.method} {http.scope['path'][:200]}", status=error.status_code)
     status = error.status if isinstance(error, RequestError) else 503
-    return json_response(error_body(error), status, {"www-authenticate": "Bearer"} if status == 401 else headers)
+    shape = messages_error_body if f"{http.scope['path']}/".startswith(f"{MESSAGES_PATH}/") else error_body
+    return json_response(shape(error), status, {"www-authenticate": "Bearer"} if status == 401 else headers)

@@ -1,0 +1,174 @@
+"""A Messages body, as the internal request."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from runtime_host.chat import Checked, JsonSchema, NamedTool, Request, RequestError
+
+from .http import Json
+from .messages_tools import Offer
+from .translating import Conversation, Text, Typed, listed, passed_on, refuse, renamed, texts_of, unsupported, within
+
+OWN_NAMES = {"stop": "stop_sequences", "reasoning_effort": "output_config.effort"}
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "mcp_servers": ([],),
+    "container": (),
+    "compaction": (),
+    "thread": (),
+    "resumption": ({"type": "disabled"},),
+}
+SEALED = "sealed:"
+"""Starts a signature that carries the text of its thinking block, for a client that asked not to be shown it."""
+
+
+class Format(Checked):
+    type: Literal["json_schema"]
+    json_schema: Json = Field(alias="schema")
+
+
+class OutputConfig(Checked):
+    effort: str | None = None
+    format: Format | None = None
+
+
+class Turn(Checked):
+    role: Literal["user", "assistant", "system"]
+    content: Any = None
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: OutputConfig | None = None
+
+
+class Thought(Checked):
+    thinking: str
+    signature: str = ""
+
+
+class ToolUse(Checked):
+    id: str
+    name: str
+    input: Json
+
+
+class ToolResult(Checked):
+    tool_use_id: str
+    content: Any = ""
+    is_error: bool = False
+
+
+class ToolChoice(Checked):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Checked):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int = Field(8192, ge=1)
+    display: str | None = None
+
+
+class MessagesBody(Checked):
+    messages: list[Turn] = Field(min_length=1, fail_fast=True)
+    system: Any = ""
+    tools: list[Json] = Field([], fail_fast=True)
+    tool_choice: ToolChoice = Field(default_factory=ToolChoice)
+    thinking: Thinking | None = None
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_format: Format | None = None
+    context_management: Json | None = None
+    stream: bool = False
+
+
+def messages_request(body: Json, fields: MessagesBody) -> tuple[Request, dict[str, str]]:
+    """The request, and the body's own names for its fields."""
+    refuse(body, UNSUPPORTED)
+    offer = Offer(fields.tools)
+    own = {
+        "messages": _messages(fields, offer),
+        "tools": offer.functions(),
+        "tool_choice": _tool_choice(fields.tool_choice),
+        "parallel_tool_calls": not fields.tool_choice.disable_parallel_tool_use,
+        "constraint": _constraint(fields),
+        "reasoning_effort": _effort(fields),
+        "max_tokens": body.get("max_tokens"),
+        "stop": body.get("stop_sequences"),
+    }
+    with renamed(names := OWN_NAMES | offer.paths()):
+        return Request.parse(passed_on(body) | own), names
+
+
+def _messages(fields: MessagesBody, offer: Offer) -> list[Json]:
+    conversation = Conversation()
+    if fields.system:
+        conversation.say("system", texts_of(fields.system, "system"))
+    last_user = max((index for index, turn in enumerate(fields.messages) if turn.role == "user"), default=0)
+    for index, turn in enumerate(fields.messages):
+        cleared = turn.clear_at == "next_user_message" and index < last_user
+        if turn.role != "system" or (turn.content and not cleared):
+            with within(f"messages[{index}]"):
+                _add_turn(conversation, turn, offer)
+    if conversation.messages and conversation.messages[-1]["role"] == "assistant":
+        message = "This server does not support assistant message prefill. End messages with a user turn."
+        raise RequestError(message, "messages")
+    return conversation.messages
+
+
+def _add_turn(conversation: Conversation, turn: Turn, offer: Offer) -> None:
+    """Results come before their turn's text, since templates want them straight after the calls."""
+    texts, answers = [], False
+    for index, block in enumerate(listed(turn.content, "content")):
+        with within(f"content[{index}]"):
+            match turn.role, Typed.parse(block).type:
+                case _, "text":
+                    texts.append(Text.parse(block).text)
+                case "assistant", "thinking":
+                    thought = Thought.parse(block)
+                    sealed = thought.signature.startswith(SEALED)
+                    conversation.think(thought.signature.removeprefix(SEALED) if sealed else thought.thinking)
+                case "assistant", "redacted_thinking":
+                    pass  # Only the service that made it can read it.
+                case "assistant", "tool_use":
+                    use = ToolUse.parse(block)
+                    conversation.call(use.id, use.name, use.input)
+                case "user", "tool_result":
+                    result, answers = ToolResult.parse(block), True
+                    mark = ["Error:"] if result.is_error else []
+                    output = texts_of(result.content, "content", tool_reference=offer.load)
+                    conversation.result(result.tool_use_id, mark + output)
+                case "system", "tool_addition" | "tool_removal":
+                    texts.append(offer.change(block))
+                case role, kind:
+                    raise unsupported(f"{role} content", kind)
+    if texts or not answers:
+        conversation.say(turn.role, texts)
+
+
+def _tool_choice(choice: ToolChoice) -> str | NamedTool:
+    if choice.type == "tool":
+        with within("tool_choice"):
+            return NamedTool.parse({"name": choice.name})
+    return "required" if choice.type == "any" else choice.type
+
+
+def _constraint(fields: MessagesBody) -> JsonSchema | None:
+    for param, given in (
+        ("output_config.format", fields.output_config.format),
+        ("output_format", fields.output_format),
+    ):
+        if given:
+            return JsonSchema(json_schema=given.json_schema, strict=True, param=param)
+    return None
+
+
+def _effort(fields: MessagesBody) -> str | None:
+    """The latest effort that the conversation sets, or else the one that suits the thinking budget."""
+    configs = [fields.output_config, *(turn.output_config for turn in fields.messages)]
+    effort = next((config.effort for config in reversed(configs) if config and config.effort), None)
+    thinking = fields.thinking
+    if thinking is None:
+        return effort
+    if thinking.type == "disabled":
+        return "none"
+    budget = thinking.budget_tokens
+    return effort or ("low" if budget < 4096 else "medium" if budget < 16384 else "high")

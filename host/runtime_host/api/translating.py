@@ -1,0 +1,134 @@
+"""What Responses and Messages share on the way in: turns made from parts, and errors in the caller's own terms."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from runtime_host.chat import Checked, RequestError
+
+from .http import Json
+
+PASSED_ON = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "seed",
+    "ignore_eos",
+    "cache_salt",
+    "chat_template_kwargs",
+)
+"""The fields that mean the same in every protocol."""
+TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+
+
+class Typed(Checked):
+    type: str
+
+
+class Text(Checked):
+    text: str
+
+
+class Conversation:
+    """Chat messages. Reasoning, text and calls that follow each other make one assistant turn."""
+
+    def __init__(self) -> None:
+        self.messages: list[Json] = []
+
+    def say(self, role: str, texts: list[str]) -> None:
+        if role == "assistant":
+            self._assistant()["content"] += _parts(texts)
+        else:
+            self.messages.append({"role": role, "content": _parts(texts)})
+
+    def think(self, text: str) -> None:
+        if text:
+            turn = self._assistant()
+            turn["reasoning_content"] = "\n".join(filter(None, [turn.get("reasoning_content"), text]))
+
+    def call(self, call_id: str, name: str, arguments: str | Json) -> None:
+        self._assistant()["tool_calls"].append({"id": call_id, "function": {"name": name, "arguments": arguments}})
+
+    def result(self, call_id: str, texts: list[str]) -> None:
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": _parts(texts)})
+
+    def _assistant(self) -> Json:
+        if not self.messages or self.messages[-1]["role"] != "assistant":
+            self.messages.append({"role": "assistant", "content": [], "tool_calls": []})
+        return self.messages[-1]
+
+
+def _parts(texts: list[str]) -> list[Json]:
+    return [{"type": "text", "text": text} for text in texts if text]
+
+
+def passed_on(body: Json) -> Json:
+    refuse(body, {"n": (1,), "priority": (0,), "steering": ([], {})})
+    return {name: body[name] for name in PASSED_ON if name in body}
+
+
+def refuse(body: Json, options: Mapping[str, tuple[object, ...]], advice: str = "Leave it out.") -> None:
+    """`options` cannot be honoured. Each is given with its values that ask for nothing."""
+    for name, harmless in options.items():
+        if body.get(name) not in (None, *harmless):
+            raise RequestError(f"This server does not support {name}. {advice}", name, "unsupported_parameter")
+
+
+def unsupported(what: str, kind: str) -> RequestError:
+    return RequestError(f"Invalid type: {what} of type {kind[:40]!r} is not supported.", "type", "unsupported_value")
+
+
+def listed(content: object, param: str) -> list[Any]:
+    """A string stands for one part of text."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    if not isinstance(content, list):
+        raise RequestError(f"Invalid {param}: it should be a string or a list.", param)
+    return content
+
+
+def texts_of(content: object, param: str, **readers: Callable[[Json], str]) -> list[str]:
+    """`readers` give the text for parts of further types."""
+    texts = []
+    for index, part in enumerate(listed(content, param)):
+        with within(f"{param}[{index}]"):
+            if (kind := Typed.parse(part).type) in TEXT_TYPES:
+                texts.append(Text.parse(part).text)
+            elif kind in readers:
+                texts.append(readers[kind](part))
+            else:
+                raise unsupported("content", kind)
+    return texts
+
+
+def _rename(error: RequestError, param: str) -> None:
+    error.args = (str(error).replace(f"Invalid {error.param}:", f"Invalid {param}:", 1),)
+    error.param = param
+
+
+@contextmanager
+def within(path: str) -> Iterator[None]:
+    """Errors are about the part of the body at `path`."""
+    try:
+        yield
+    except RequestError as error:
+        _rename(error, f"{path}.{error.param}" if error.param else path)
+        raise
+
+
+@contextmanager
+def renamed(names: Mapping[str, str]) -> Iterator[None]:
+    """Errors name the internal request's fields, and `names` has the protocol's own paths for them."""
+    try:
+        yield
+    except RequestError as error:
+        param = error.param or ""
+        if known := [name for name in names if f"{param}.".startswith((f"{name}.", f"{name}["))]:
+            name = max(known, key=len)
+            _rename(error, names[name] + param.removeprefix(name))
+        raise
