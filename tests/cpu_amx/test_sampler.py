@@ -41,14 +41,16 @@ def random_draw(rng, vocabulary):
     )
     history = rng.integers(0, min(vocabulary, 50), 80 * sampling.penalised, np.int32)
     key = int(rng.integers(2**64, dtype=np.uint64))
-    return Draw(sampling, key, history, 30, one_of(None, 0, 1, 20), one_of(None, None, None, 2))
+    allowed = rng.random(-(-vocabulary // 32) * 32) < one_of(0.0, 0.001, 0.1, 0.9)
+    mask = one_of(None, np.packbits(allowed, bitorder="little").view(np.int32))
+    return Draw(sampling, key, history, 30, one_of(None, 0, 1, 20), one_of(None, None, None, 2), mask)
 
 
 @pytest.mark.parametrize("vocabulary", [7, 5003])
 @pytest.mark.parametrize("ties", [False, True])
 def test_it_draws_and_reports_as_the_host_does(sample, vocabulary, ties):
     rng = np.random.default_rng(1)
-    logits = rng.normal(0, 3, (400, vocabulary)).astype(np.float32)
+    logits = rng.normal(0, 3, (800, vocabulary)).astype(np.float32)
     logits[:, :50] += 4
     logits = logits.round() if ties else logits
     draws = [random_draw(rng, vocabulary) for _ in logits]
@@ -56,6 +58,8 @@ def test_it_draws_and_reports_as_the_host_does(sample, vocabulary, ties):
     for row, request, ours in zip(logits, draws, sample(logits, draws), strict=True):
         theirs = draw(row, request)
         assert ours.token == theirs.token, request
+        if request.mask is not None and request.token is None and ours.token >= 0:
+            assert request.mask[ours.token // 32] >> ours.token % 32 & 1
         assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-5)
         assert [token for token, _ in ours.alternatives] == [token for token, _ in theirs.alternatives]
         assert dict(ours.alternatives) == pytest.approx(dict(theirs.alternatives), abs=1e-5)

@@ -1,7 +1,8 @@
 """A backend that says what it is told to, and keeps a journal of what it was asked.
 
 A request's script travels as its `cache_salt`; see `script`. Its model's config.json may set "capabilities", the
-"reply" to a request with no script, and "on_open" to "hang", "die" or "raise".
+"reply" to a request with no script, and "on_open" to "hang", "die" or "raise". Grammars are really compiled,
+but a script is said whatever they allow.
 """
 
 import dataclasses
@@ -10,11 +11,13 @@ import os
 import sys
 import time
 import uuid
+from itertools import count
 from pathlib import Path
 
+from runtime_host.executor.grammars import Grammar, Lexicon
 from runtime_host.spec import Drawn, Emit, EngineInfo, Finish, Memory, TickEvents, hookimpl
 
-CAPABILITIES = dict.fromkeys(["logprobs", "prompt_logprobs", "logit_bias", "penalties"], True)
+CAPABILITIES = dict.fromkeys(["logprobs", "prompt_logprobs", "logit_bias", "penalties", "grammars"], True)
 
 
 def script(say=(), then="end", burst=1, pause=0.0):
@@ -23,7 +26,7 @@ def script(say=(), then="end", burst=1, pause=0.0):
 
 
 def journal(folder, event, salt=None):
-    """The entries for "open", "close", "admit" or "retire", of one script or of all."""
+    """The entries for "open", "close", "admit", "retire", "compile" or "free", of one script or of all."""
     file = folder / "journal"
     entries = map(json.loads, file.read_text().split("\n")[:-1] if file.exists() else ())
     return [entry for entry in entries if entry["event"] == event and salt in (None, entry.get("salt"))]
@@ -51,10 +54,10 @@ class Lane:
         self.position = self.said = 0
 
     def drawn(self, token):
-        count = self.generation.alternatives
-        if count is None:
+        ranks = self.generation.alternatives
+        if ranks is None:
             return Drawn(token)
-        return Drawn(token, -token / 8, tuple((token + rank, -(token + rank) / 8) for rank in range(count)))
+        return Drawn(token, -token / 8, tuple((token + rank, -(token + rank) / 8) for rank in range(ranks)))
 
     def prefill(self, rows):
         time.sleep(self.script["pause"])
@@ -92,6 +95,7 @@ class Lane:
 class ScriptedEngine:
     def __init__(self, folder, options):
         self.folder, self.options, self.lanes = folder, options, {}
+        self.grammars, self.handles = set(), count(1)
         self.config = json.loads((folder / "config.json").read_bytes())
         pools = {name: value for name, value in os.environ.items() if name.endswith(("_THREADS", "_POLICY"))}
         self.note("open", pid=os.getpid(), options=vars(options), pools=pools, modules=list(sys.modules))
@@ -125,12 +129,32 @@ class ScriptedEngine:
             lane = self.lanes.pop(retire.lane)
             self.note("retire", salt=lane.generation.namespace, position=lane.position, said=lane.said)
         for admit in plan.admits:
+            assert admit.generation.grammar in {None, *self.grammars}, "a grammar was freed too soon"
             self.lanes[admit.lane] = Lane(admit, self.config.get("reply", ()))
             fields = dataclasses.asdict(admit.generation) | {"stop_tokens": sorted(admit.generation.stop_tokens)}
             self.note("admit", salt=admit.generation.namespace, tokens=list(admit.tokens), **fields)
         emits = [self.lanes[prefill.lane].prefill(prefill.rows) for prefill in plan.prefills]
         emits += [self.lanes[decode.lane].decode() for decode in plan.decodes]
         return TickEvents(plan.sequence, [emit for emit in emits if emit.tokens or emit.scores or emit.finish])
+
+    @hookimpl
+    def grammar_tokenizer(self, tokenizer, end_tokens):
+        self.lexicon = Lexicon(tokenizer, end_tokens, self.config["vocab_size"])
+
+    @hookimpl
+    def grammar_create(self, source):
+        """One that ends in "// slow" waits for a file named "go" in the model's folder."""
+        while source.endswith("// slow") and not (self.folder / "go").exists():
+            time.sleep(0.01)
+        Grammar(self.lexicon, source)
+        self.grammars.add(handle := next(self.handles))
+        self.note("compile", handle=handle, source=source)
+        return handle
+
+    @hookimpl
+    def grammar_free(self, handle):
+        self.grammars.remove(handle)
+        self.note("free", handle=handle)
 
     @hookimpl
     def close(self):

@@ -1,6 +1,6 @@
 """The Engine that every Device shares: it turns plans into batches, and results into events."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import count
 
 from runtime_host.spec import (
@@ -23,6 +23,7 @@ from runtime_host.spec import (
     hookimpl,
 )
 
+from .grammars import Grammar, Lexicon
 from .lane import Lane, Lease
 from .pages import PagePool, pages_for
 from .speculation import MOST_DRAFTS, Speculator
@@ -39,6 +40,7 @@ class Executor:
         self._pool = PagePool(info.pages)
         self._lanes: dict[int, Lane] = {}
         self._leases: dict[int, Lease] = {}
+        self._grammars: dict[int, Grammar] = {}
         self._handles = count(1)
         self._spaces = [space.name for space in info.spaces]
         self._ticks = self._sequence = 0
@@ -53,13 +55,15 @@ class Executor:
 
     @hookimpl
     def tick(self, plan: TickPlan) -> TickEvents:
-        validate(plan, self._sequence, self._lanes, self._leases, self._info, self._pool.room, len(self._speculators))
+        room, strategies = self._pool.room, len(self._speculators)
+        validate(plan, self._sequence, self._lanes, self._leases, self._info, room, strategies, self._grammars)
         self._ticks, self._sequence = self._ticks + 1, plan.sequence
         for retire in plan.retires:
             self._lanes.pop(retire.lane).close(retire.publish)
         for admit in plan.admits:
             lease = None if admit.seed is None else self._leases.pop(admit.seed)
-            self._lanes[admit.lane] = Lane(admit, lease, self._pool)
+            grammar = None if admit.generation.grammar is None else self._grammars[admit.generation.grammar]
+            self._lanes[admit.lane] = Lane(admit, lease, self._pool, grammar)
         emits = {item.lane: Emit(item.lane) for item in (*plan.decodes, *plan.prefills)}
         prefills = [(self._lanes[prefill.lane], prefill.rows) for prefill in plan.prefills]
         steps = max((decode.steps for decode in plan.decodes), default=1)
@@ -80,6 +84,8 @@ class Executor:
         drafts: dict[Lane, Sequence[int]] = {}
         active = []
         if self._pool.room >= len(work) * (1 + pages_for(steps_left + MOST_DRAFTS)):
+            most = min(MOST_DRAFTS, self._info.tick_rows // len(work) - 1)
+            drafts = {lane: lane.forced_after((), most) for lane, _ in work if lane.guide and lane.strategy is None}
             for slot, speculator in enumerate(self._speculators):
                 if lanes := [lane for lane, _ in work if lane.strategy == slot]:
                     rows = self._info.tick_rows * len(lanes) // len(work)
@@ -140,6 +146,20 @@ class Executor:
         # On a Device that is not exact, extra rows may change a rounding, and so which token some noise gives.
         exactness = Exactness.SEED_PATH_INVARIANT if self._device.exact is True else Exactness.DISTRIBUTION_EXACT
         return Certificate(len(self._speculators) - 1, speculator.name, exactness)
+
+    @hookimpl
+    def grammar_tokenizer(self, tokenizer: str, end_tokens: Collection[int]) -> None:
+        self._lexicon = Lexicon(tokenizer, end_tokens, self._info.vocabulary)
+
+    @hookimpl
+    def grammar_create(self, source: str) -> int:
+        handle = next(self._handles)
+        self._grammars[handle] = Grammar(self._lexicon, source)
+        return handle
+
+    @hookimpl
+    def grammar_free(self, handle: int) -> None:
+        self._grammars.pop(handle, None)
 
     @hookimpl
     def close(self) -> None:

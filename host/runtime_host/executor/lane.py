@@ -7,6 +7,8 @@ import numpy as np
 
 from runtime_host.spec import PAGE_TOKENS, Admit, Draw, Drawn, Emit, Extent, Finish, Segment, noise_key, noise_stream
 
+from .grammars import Grammar
+from .guide import Guide
 from .pages import Page, PagePool, pages_for
 
 
@@ -21,7 +23,7 @@ class Lease:
 
 
 class Lane:
-    def __init__(self, admit: Admit, lease: Lease | None, pool: PagePool) -> None:
+    def __init__(self, admit: Admit, lease: Lease | None, pool: PagePool, grammar: Grammar | None) -> None:
         self.id = admit.lane
         self.generation = admit.generation
         self.tokens = list(admit.tokens)
@@ -33,6 +35,7 @@ class Lane:
         """The most tokens that it may come to have."""
         self.finished = False
         self.strategy = admit.strategy
+        self.guide = grammar and Guide(grammar, self.generation, self.tokens[self.reply_start :])
         self.spelling = ""
         """Prompt lookup's copy of the tokens."""
         self.pages = list(lease.pages) if lease else []
@@ -65,7 +68,18 @@ class Lane:
         """The draw for the token that follows the known ones and `drafts`."""
         self._remember(len(self.tokens), drafts)
         at, sampling = len(self.tokens) + len(drafts), self.generation.sampling
-        return Draw(sampling, noise_key(self._stream, at), self._history[:at], self.reply_start, alternatives)
+        key, mask = noise_key(self._stream, at), self.guide.mask_after(drafts) if self.guide else None
+        return Draw(sampling, key, self._history[:at], self.reply_start, alternatives, None, mask)
+
+    def forced_after(self, drafts: Sequence[int], most: int) -> list[int]:
+        """The tokens that its grammar forces next, as further drafts, up to `most` drafts in all."""
+        path, most = list(drafts), min(most, self.end - len(self.tokens) - 1)
+        while self.guide and len(path) < most:
+            token = self.guide.forced_after(path)
+            if token is None or not self.guide.worth_drafting([*path, token]):
+                break
+            path.append(token)
+        return path[len(drafts) :]
 
     def draws(self, rows: int, drafts: Sequence[int]) -> list[tuple[int, Draw]]:
         """What is wanted of a segment of `rows` known tokens and then `drafts`, by row of the segment."""
@@ -94,7 +108,9 @@ class Lane:
             self.position = len(self.tokens)
             self.tokens.append(result.token)
             emit.tokens.append(result)
-            if result.token in self.generation.stop_tokens:
+            if self.guide:
+                self.guide.accept(result.token)
+            if result.token in self.generation.stop_tokens or (self.guide and self.guide.complete):
                 emit.finish = Finish.STOP
             if emit.finish or result.token != draft:
                 break
@@ -114,7 +130,8 @@ class Lane:
 
     def _fail(self, emit: Emit) -> None:
         self.finished, self.position = True, self._published * PAGE_TOKENS  # Nothing more of it is cached.
-        emit.finish, emit.error = Finish.ERROR, "The model produced a logit that is not a finite number."
+        emit.finish = Finish.ERROR
+        emit.error = (self.guide and self.guide.error) or "The model produced a logit that is not a finite number."
 
     def _publish(self) -> None:
         index, start = self._published, self._published * PAGE_TOKENS

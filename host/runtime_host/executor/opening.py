@@ -35,7 +35,7 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
     pages = _pool_size(options, lanes * pages_for(model.context), device.free_bytes() // page_bytes)
     for space in model.spaces:
         device.allocate(space, pages)
-    features = ("seeds", "strategies", "logprobs", "prompt_logprobs", "logit_bias", "penalties")
+    features = ("seeds", "strategies", "grammars", "logprobs", "prompt_logprobs", "logit_bias", "penalties")
     info = EngineInfo(
         arithmetic_id=f"{device.arithmetic_id}/{options.quantize or model.precision}/kv-{model.precision}",
         capabilities={"exact": device.exact, **dict.fromkeys(features, True)},

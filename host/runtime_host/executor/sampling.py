@@ -14,7 +14,7 @@ def draw(logits: Floats, request: Draw) -> Drawn:
         return Drawn(-1)
     scores = logits.astype(np.float64)
     token = _choose(adjusted(scores, request), request) if request.token is None else request.token
-    if request.alternatives is None:
+    if request.alternatives is None or token < 0:
         return Drawn(token)
     logprobs = scores - scores.max()
     logprobs -= np.log(np.exp(logprobs).sum())
@@ -23,7 +23,7 @@ def draw(logits: Floats, request: Draw) -> Drawn:
 
 
 def adjusted(logits: Scores, request: Draw) -> Scores:
-    """The logits after the bias and the penalties."""
+    """The logits after the mask, the bias and the penalties."""
     sampling, scores = request.sampling, logits.copy()
     for token, amount in sampling.logit_bias:
         scores[token] += amount
@@ -33,7 +33,10 @@ def adjusted(logits: Scores, request: Draw) -> Scores:
             scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
         replied, counts = np.unique(request.history[request.reply_start :], return_counts=True)
         scores[replied] -= counts * sampling.frequency_penalty + sampling.presence_penalty
-    return scores.clip(-LARGEST, LARGEST)
+    scores = scores.clip(-LARGEST, LARGEST)
+    if request.mask is not None:
+        scores[np.unpackbits(request.mask.view(np.uint8), count=len(scores), bitorder="little") == 0] = -np.inf
+    return scores
 
 
 def kept(scores: Scores, sampling: Sampling) -> NDArray[np.intp]:
@@ -57,6 +60,8 @@ def gumbel(key: int, tokens: NDArray[np.intp]) -> Scores:
 
 
 def _choose(scores: Scores, request: Draw) -> int:
+    if scores.max() == -np.inf:
+        return -1
     if request.sampling.temperature < COLDEST:
         return int(scores.argmax())
     scores = scores / request.sampling.temperature

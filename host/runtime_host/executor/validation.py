@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from runtime_host.spec import MOST_ALTERNATIVES, Admit, EngineInfo, PlanRefused, Refusal, Sampling, TickPlan
 
@@ -18,6 +18,7 @@ def validate(
     info: EngineInfo,
     room: int,
     strategies: int,
+    grammars: Container[int],
 ) -> None:
     """Raise PlanRefused unless all of `plan` can run, given `room` pages that are free or evictable."""
     if plan.sequence <= last_sequence:
@@ -30,6 +31,8 @@ def validate(
         _check_admit(admit, info)
         if admit.strategy is not None and not 0 <= admit.strategy < strategies:
             raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"no strategy has slot {admit.strategy}")
+        if admit.generation.grammar is not None and admit.generation.grammar not in grammars:
+            raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"no grammar has handle {admit.generation.grammar}")
         start = 0 if admit.seed is None else _check_seed(admit, unused.pop(admit.seed, None))
         admitted[admit.lane] = start, len(admit.tokens)
         needed += pages_for(len(admit.tokens)) - pages_for(start)

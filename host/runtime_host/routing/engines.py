@@ -11,6 +11,9 @@ OPTIONAL_HOOKS = {
     "seed_acquire": "seeds",
     "seed_release": "seeds",
     "strategy_register": "strategies",
+    "grammar_tokenizer": "grammars",
+    "grammar_create": "grammars",
+    "grammar_free": "grammars",
 }
 """The capability that calls for each. Every other hook is required."""
 
@@ -53,7 +56,7 @@ def check_engine(engine: Engine, backend: str) -> None:
 
 
 def certify(engine: Engine, strategy: Strategy) -> Certificate | None:
-    """Register a strategy that keeps the Engine's promises. Where there is none, "auto" does without, and others fail."""
+    """Register a strategy that keeps the Engine's promises. If there is none, "auto" does without, and others fail."""
     info = engine.describe()
     verdict = info.capability("strategies")
     if verdict is True:

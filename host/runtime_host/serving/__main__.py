@@ -11,9 +11,10 @@ from typing import Any
 
 from runtime_host.routing import certify, check_engine, choose_backend, discover, explain
 from runtime_host.scheduler import Scheduler
-from runtime_host.spec import LoadError
+from runtime_host.spec import Engine, LoadError
 
-from .wire import READ_BYTES, Cancel, Loaded, Submit, Unpacker, pack
+from .compiler import Compiler
+from .wire import READ_BYTES, Cancel, Compile, Free, Loaded, Submit, Teach, Unpacker, pack
 
 TICK_SECONDS = 0.02
 """Quick steps are grouped into ticks about this long. Every tick wakes the API process and its clients, on cores that
@@ -28,9 +29,12 @@ class Host:
         os.set_inheritable(descriptor, False)
         self._socket = socket.socket(fileno=descriptor)
         self._unpacker = Unpacker()
+        self._sending = threading.Lock()
 
     def send(self, message: object) -> None:
-        self._socket.sendall(pack(message))
+        """From any thread."""
+        with self._sending:
+            self._socket.sendall(pack(message))
 
     def receive(self, wait: bool) -> list[Any]:
         """Every command that has arrived. With `wait`, sleep until there is one."""
@@ -43,7 +47,7 @@ class Host:
         raise ConnectionResetError
 
 
-def run(scheduler: Scheduler, host: Host) -> None:
+def run(engine: Engine, scheduler: Scheduler, host: Host) -> None:
     steps = 1
     while True:
         for command in host.receive(wait=not scheduler.busy):
@@ -54,6 +58,12 @@ def run(scheduler: Scheduler, host: Host) -> None:
                 case Cancel(ids):
                     for job_id in ids:
                         scheduler.cancel(job_id)
+                case Teach():
+                    compiler = Compiler(engine, host.send, command)
+                case Compile():
+                    compiler.start(command)
+                case Free(handle):
+                    engine.grammar_free(handle)
         if not scheduler.busy:
             continue
         began = time.perf_counter()
@@ -89,7 +99,7 @@ def main(host: Host) -> None:
     with closing(engine):
         gc.freeze()
         host.send(Loaded(backend.name, engine.describe(), certificate.name if certificate else None))
-        run(Scheduler(engine, certificate.slot if certificate else None), host)
+        run(engine, Scheduler(engine, certificate.slot if certificate else None), host)
 
 
 def exit_with_host() -> None:

@@ -1,11 +1,12 @@
 """The messages between the host and its worker: length-prefixed pickles on a private socket pair.
 
 The host sends Load, and gets Loaded or a LoadError. Then it sends Submit and Cancel, and gets each tick's Progress.
+For grammars it sends Teach, once; then Compile, which Compiled answers in its own time, and Free.
 """
 
 import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from runtime_host.scheduler import Job
@@ -34,6 +35,28 @@ class Submit(NamedTuple):
 
 class Cancel(NamedTuple):
     jobs: Sequence[int]
+
+
+class Teach(NamedTuple):
+    """The arguments of `grammar_tokenizer`."""
+
+    tokenizer: str
+    end_tokens: Collection[int]
+
+
+class Compile(NamedTuple):
+    ticket: int
+    source: str
+
+
+class Compiled(NamedTuple):
+    ticket: int
+    outcome: int | str
+    """A handle, or why there is none."""
+
+
+class Free(NamedTuple):
+    handle: int
 
 
 Token = tuple[int, float | None, tuple[tuple[int, float], ...]]

@@ -6,15 +6,15 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import count
 
 from runtime_host.routing import resolve
 from runtime_host.scheduler import Job
-from runtime_host.spec import Finish, HostError, LoadError, Options, Strategy, available_threads
+from runtime_host.spec import Finish, GrammarError, HostError, LoadError, Options, Strategy, available_threads
 
-from .wire import READ_BYTES, Cancel, Load, Loaded, Progress, Submit, Unpacker, pack
+from .wire import READ_BYTES, Cancel, Compile, Compiled, Free, Load, Loaded, Progress, Submit, Teach, Unpacker, pack
 
 EXIT_SECONDS = 2
 log = logging.getLogger(__name__)
@@ -26,6 +26,19 @@ class Unavailable(HostError):
     """The model failed or was stopped, through no fault of the request."""
 
 
+class _Handle(int):
+    """A grammar's handle, which frees the grammar once nothing refers to it. The worker gets a plain integer."""
+
+    free: Callable[[int], object]
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+    def __del__(self) -> None:
+        with suppress(RuntimeError):  # The event loop has closed.
+            self.free(int(self))
+
+
 class Worker(asyncio.Protocol):
     """It starts loading at once, so the caller can work until `wait`. After `connect`, use it on that loop."""
 
@@ -34,7 +47,9 @@ class Worker(asyncio.Protocol):
         self.failure: str | None = None
         """Why it can no longer answer."""
         self.job_ids = count()
-        self._listeners: dict[int, Listener] = {}
+        self._listeners: dict[int, tuple[Job, Listener]] = {}
+        """Each with its job, which so keeps its grammar while it waits or is preempted."""
+        self._compiling: dict[int, asyncio.Future[int]] = {}
         self._unpacker = Unpacker()
         self._loaded: Loaded | None = None
         self._socket, theirs = socket.socketpair()
@@ -82,12 +97,25 @@ class Worker(asyncio.Protocol):
         """Each listener hears of its job's progress, up to a finish or a cancel. Take the ids from `job_ids`."""
         if self.failure:
             raise Unavailable(self.failure)
-        self._listeners.update((job.id, listener) for job, listener in jobs)
+        self._listeners.update((job.id, (job, listener)) for job, listener in jobs)
         self._send(Submit([job for job, _ in jobs]))
 
     def cancel(self, job_ids: Sequence[int]) -> None:
         if running := [job_id for job_id in job_ids if self._listeners.pop(job_id, None)]:
             self._send(Cancel(running))
+
+    def teach(self, tokenizer: str, end_tokens: Collection[int]) -> None:
+        """Hand over the text of a tokenizer.json, once, before any `compile`."""
+        self._send(Teach(tokenizer, frozenset(end_tokens)))
+
+    async def compile(self, source: str) -> int:
+        """A handle that lasts for as long as the object does. Raises GrammarError."""
+        if self.failure:
+            raise Unavailable(self.failure)
+        ticket = next(self.job_ids)
+        self._compiling[ticket] = answer = asyncio.get_running_loop().create_future()
+        self._send(Compile(ticket, source))
+        return await asyncio.shield(answer)
 
     def close(self) -> None:
         """End the process. It needs no event loop."""
@@ -100,21 +128,34 @@ class Worker(asyncio.Protocol):
             self._process.kill()
 
     def data_received(self, data: bytes) -> None:
-        for tick in self._unpacker.feed(data):
-            for progress in tick:
+        for message in self._unpacker.feed(data):
+            if isinstance(message, Compiled):
+                self._settle(*message)
+                continue
+            for progress in message:
                 job_id, _, _, _, finish, _ = progress
-                if listener := self._listeners.pop(job_id, None) if finish else self._listeners.get(job_id):
-                    listener(progress)
+                if entry := self._listeners.pop(job_id, None) if finish else self._listeners.get(job_id):
+                    entry[1](progress)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.failure:
             self.failure = f"The worker process of {self.model} has died."
             log.error(self.failure)
         listeners, self._listeners = self._listeners, {}
-        for job_id, listener in listeners.items():
+        for job_id, (_, listener) in listeners.items():
             listener((job_id, [], [], 0, Finish.ERROR, self.failure))
+        while self._compiling:
+            self._compiling.popitem()[1].set_exception(Unavailable(self.failure))
 
-    def _send(self, command: Submit | Cancel) -> None:
+    def _settle(self, ticket: int, outcome: int | str) -> None:
+        answer = self._compiling.pop(ticket)
+        if isinstance(outcome, str):
+            return answer.set_exception(GrammarError(outcome))
+        handle, loop = _Handle(outcome), answer.get_loop()
+        handle.free = lambda number: loop.call_soon_threadsafe(self._send, Free(number))
+        answer.set_result(handle)
+
+    def _send(self, command: Submit | Cancel | Teach | Compile | Free) -> None:
         if not self._transport.is_closing():
             self._transport.write(pack(command))
 

@@ -4,11 +4,11 @@ from .artifact import Artifact
 from .backend import SPEC_VERSION, Backend, Options, Plugin
 from .core import CORE, Attend, Embed, Graph, Input, Linear, Map, Op, Operand, Pick, Reduce, Scan, Store, Take
 from .device import Batch, Device, Extent, Program, Result, Segment
-from .engine import PROJECT, SEED_LEASE_TICKS, Capability, Engine, EngineInfo, Memory, Seed, hookimpl
+from .engine import PROJECT, SEED_LEASE_TICKS, Capability, Engine, EngineInfo, GrammarError, Memory, Seed, hookimpl
 from .errors import HostError, LoadError, PlanRefused, Refusal, Unsupported
 from .machine import available_bytes, available_threads, cache_folder
 from .ops import Activation, Gated, LayerNorm, RMSNorm, Rope, Sample, columns
-from .plan import Admit, Decode, Emit, Finish, Generation, Prefill, Retire, TickEvents, TickPlan
+from .plan import LONGEST_NUMBER, Admit, Decode, Emit, Finish, Generation, Prefill, Retire, TickEvents, TickPlan
 from .recurrent import CausalConv, GatedDelta
 from .sampling import (
     COLDEST,
@@ -32,6 +32,7 @@ __all__ = [
     "CORE",
     "FLOAT_TYPES",
     "GOLDEN",
+    "LONGEST_NUMBER",
     "MIX",
     "MOST_ALTERNATIVES",
     "NOISE_BITS",
@@ -64,6 +65,7 @@ __all__ = [
     "Gated",
     "GatedDelta",
     "Generation",
+    "GrammarError",
     "Graph",
     "HostError",
     "Input",

@@ -1,14 +1,16 @@
 """Engine: the contract that the host drives, declared as pluggy hook specs.
 
-Mark each method of an implementation with `@hookimpl`, and keep the names of its arguments. One thread calls them.
+Mark each method of an implementation with `@hookimpl`, and keep the names of its arguments. One thread calls them,
+except for `grammar_tokenizer` and `grammar_create`, which other threads call while it ticks.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 import pluggy
 
+from .errors import HostError
 from .plan import TickEvents, TickPlan
 from .state import StateSpace
 from .strategy import Certificate, Strategy
@@ -25,7 +27,7 @@ Capability = Literal[True] | str
 class EngineInfo:
     arithmetic_id: str
     capabilities: Mapping[str, Capability]
-    """Of "exact", "seeds", "strategies", "logprobs", "prompt_logprobs", "logit_bias" and "penalties"."""
+    """Of "exact", "seeds", "strategies", "grammars", "logprobs", "prompt_logprobs", "logit_bias" and "penalties"."""
     vocabulary: int
     context: int
     """The most tokens in one lane, prompt and reply together. One lane of this length always fits the pages."""
@@ -61,7 +63,7 @@ class Seed(NamedTuple):
 
 
 class Engine(Protocol):
-    """The seed hooks are needed only with the capability "seeds", and `strategy_register` with "strategies"."""
+    """The hooks for seeds, strategies and grammars are needed only with the capability of that name."""
 
     @hookspec(firstresult=True)
     def describe(self) -> EngineInfo:
@@ -89,7 +91,22 @@ class Engine(Protocol):
 
     @hookspec(firstresult=True)
     def strategy_register(self, strategy: Strategy) -> Certificate:
-        """Load a way of drafting, before any lane opens. Raises LoadError for one that it does not know or cannot run."""
+        """Load a way of drafting, before any lane opens. Raises LoadError for one that it cannot run."""
+
+    @hookspec(firstresult=True)
+    def grammar_tokenizer(self, tokenizer: str, end_tokens: Collection[int]) -> None:
+        """Take the text of a tokenizer.json, once, before any `grammar_create`. Raises GrammarError if it cannot."""
+
+    @hookspec(firstresult=True)
+    def grammar_create(self, source: str) -> int:
+        """Compile llguidance's dialect of Lark into a handle for `Generation.grammar`, or raise GrammarError.
+
+        Several calls may run at once, and beside a tick, so it should let go of the GIL.
+        """
+
+    @hookspec(firstresult=True)
+    def grammar_free(self, handle: int) -> None:
+        """No more lanes will be admitted with it. Those that are open go on."""
 
     @hookspec(firstresult=True)
     def close(self) -> None:
@@ -97,3 +114,7 @@ class Engine(Protocol):
 
 
 SEED_LEASE_TICKS = 8
+
+
+class GrammarError(HostError):
+    """A grammar that cannot be compiled."""

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from .sampling import Drawn, Sampling
 
+LONGEST_NUMBER = 32
+"""Under a grammar, a run of digits ends after this many tokens if it can, unless it is text, where a letter could come."""
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -22,6 +25,11 @@ class Generation:
     """If not None, report each token's logprob and this many of the likeliest tokens."""
     namespace: str = ""
     """Cached state is shared only within a namespace."""
+    grammar: int | None = None
+    """A handle from `grammar_create`. The reply stops once the grammar is complete, or at an end token where it may be.
+
+    If `stop_tokens` has none of the grammar's end tokens, they are drawn only where nothing else can be.
+    """
 
 
 class Admit(NamedTuple):

@@ -75,13 +75,15 @@ class Draw(NamedTuple):
     """If not None, report the token's logprob and this many of the likeliest tokens."""
     token: int | None = None
     """If not None, draw nothing, and report on this token."""
+    mask: Ints | None = None
+    """If not None, only token `t` with bit `t % 32` of word `t // 32` set may be drawn. It comes before `sampling`."""
 
 
 class Drawn(NamedTuple):
-    """Logprobs are the model's own: the log-softmax of the logits before any bias, penalty, temperature or cut."""
+    """Logprobs are the model's own: the log-softmax of the logits before the mask and all of `Sampling`."""
 
     token: int
-    """-1 if the row holds a NaN or an infinity."""
+    """-1 if the row holds a NaN or an infinity, or the mask allows nothing."""
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
     """(token, logprob) pairs, the likeliest first, and of equals the lowest id."""

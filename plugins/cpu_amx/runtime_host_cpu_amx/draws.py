@@ -25,11 +25,12 @@ class Draws:
     def _ask(self, batch: Batch) -> list[int]:
         words: list[int] = []
         self._in_use.clear()
-        for sampling, key, history, reply_start, alternatives, token in batch.draws:
+        for sampling, key, history, reply_start, alternatives, token, mask in batch.draws:
             settings, where = _settings(sampling, self._vocabulary)
             self._in_use.append(settings)
             words += where, key - (key >> 63 << 64), address(history) if len(history) else 0, len(history), reply_start
             words += -1 if alternatives is None else min(alternatives, self._vocabulary), -1 if token is None else token
+            words.append(0 if mask is None else address(mask))
         return words
 
     def read(self, batch: Batch) -> list[Drawn]:

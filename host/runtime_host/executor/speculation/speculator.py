@@ -32,9 +32,16 @@ class _Chain:
 
     def offer(self, guess: Guess, chance: float, bar: float) -> None:
         self.guesses.append(guess)
-        if self.chance * chance > bar:
+        guide = self.lane.guide
+        if self.chance * chance > bar and (not guide or guide.worth_drafting([*self.drafts, guess.token])):
             self.chance *= chance
             self.drafts.append(guess.token)
+            self.add_forced()
+
+    def add_forced(self) -> None:
+        for token in self.lane.forced_after(self.drafts, self.limit) if self.lane.guide else ():
+            self.guesses.append(Guess(token, "forced", 1.0))
+            self.drafts.append(token)
 
 
 class Speculator:
@@ -54,6 +61,7 @@ class Speculator:
         for lane in lanes:
             lane.spelling += spell(lane.tokens[len(lane.spelling) :])
             chains.append(_Chain(lane, len(lane.tokens), min(MOST_DRAFTS, share - 1, lane.end - len(lane.tokens) - 1)))
+            chains[-1].add_forced()
         if self._drafter:
             self._draft(self._drafter, costs, bar, share)
         for chain in chains:

@@ -37,7 +37,7 @@ class Settings(NamedTuple):
 
 
 class Question(NamedTuple):
-    """A Draw. `alternatives` and `token` are -1 for None."""
+    """A Draw. `alternatives` and `token` are -1 for None, and `mask` is 0."""
 
     settings: Word
     key: Word
@@ -46,6 +46,7 @@ class Question(NamedTuple):
     reply_start: Word
     alternatives: Word
     token: Word
+    mask: Word
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,11 @@ class Sampler:
             token.set(question.token)
             with k.when(token < 0):
                 settings = k.record(Settings, question.settings)
-                with k.when((settings.biases > 0) | (question.length > 0)):
+                with k.when((settings.biases > 0) | (question.length > 0) | question.mask.differs(0)):
                     row.edit(settings, question)
-                token.set(row.draw(settings, question.key))
-            k.store(k.load(F32, logits + token * 4) - largest - norm, answer + 4)
+                with k.when(row.largest > -math.inf):
+                    token.set(row.draw(settings, question.key))
+            k.store(k.load(F32, logits + token.at_least(0) * 4) - largest - norm, answer + 4)
         k.store(token.to(I32), answer)
 
 
@@ -115,10 +117,14 @@ class _Row:
         return total.sum()
 
     def edit(self, settings: Settings, question: Question) -> None:
-        """Apply the bias and penalties, to a copy."""
+        """Apply the mask, the bias and the penalties, to a copy. What the mask forbids stays at minus infinity."""
         k = self.k
-        for at in k.range(0, self.size * 4, BLOCK * 4):
-            k.store(k.load(F32, self.logits + at, BLOCK), self.copy + at)
+        bits = k.number(1, BLOCK, I32) << k.counting(BLOCK)
+        for block in k.range(0, blocks_for(self.size)):  # A block is one word of the mask.
+            allowed, at = k.variable(k.number(-1, element=I32)), block * (BLOCK * 4)
+            with k.when(question.mask.differs(0)):
+                allowed.set(k.load(I32, question.mask + block * 4))
+            k.store((bits & allowed).differs(0).where(k.load(F32, self.logits + at, BLOCK), -math.inf), self.copy + at)
         self.logits.set(self.copy)
         for index in k.range(0, settings.biases):
             pair = question.settings + (len(Settings._fields) + index * 2) * WORD
@@ -135,7 +141,7 @@ class _Row:
         for index in k.range(0, question.length):
             at = offset(index)
             count = k.load(I32, self.counts + at)
-            with k.when(count >= 0):
+            with k.when((count >= 0) & (k.load(F32, self.copy + at) > -math.inf)):
                 logit, penalty = k.load(F32, self.copy + at), _real(settings.repetition_penalty)
                 logit = (logit > 0.0).where(logit / penalty, logit * penalty).at_most(LARGEST).at_least(-LARGEST)
                 logit -= count.to(F32) * _real(settings.frequency_penalty)
