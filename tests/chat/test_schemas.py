@@ -13,6 +13,13 @@ from support.servers import SHARED_DATA
 BYTES = LLTokenizer("byte")
 PUBLIC = SHARED_DATA / "json-schemas.jsonl"
 AWKWARD = ["", "a", "ab", 'say "hi"\\', "a/b|c*", "two\nlines\r\t\x00\x7f", "é😀²", '" | <|end|> // x', "%json {}"]
+PETS = {
+    "oneOf": [{"$ref": "#/$defs/cat"}, {"$ref": "#/$defs/dog"}],
+    "$defs": {
+        kind: {"type": "object", "properties": {"kind": {"const": kind}}, "required": ["kind"]}
+        for kind in ("cat", "dog")
+    },
+}
 
 
 def judge(rule):
@@ -78,6 +85,8 @@ def test_public_schemas_are_enforced_or_refused_by_name():
         ({"type": "array", "maxItems": 2**31 - 1, "uniqueItems": False}, "[1, 1]", "1"),
         ({"type": "string", "format": "date"}, '"2024-02-29"', '"2023-02-29"'),
         ({"type": "string", "format": "date-time"}, '"2023-02-28T10:00:00Z"', '"1900-02-29T10:00:00Z"'),
+        ({"type": "string", "format": "uri-template"}, '"file:///{dir}/a%20b{?x,y*}"', '"/{dir"'),
+        (PETS, '{"kind": "dog"}', '{"kind": "cow"}'),
         ({"oneOf": [{"type": "string"}, {"type": "null"}]}, "null", "1"),
         ({"properties": {"a": {"type": "string"}}}, '{"a": "", "b": 1}', '{"\\u0061": 1}'),
         ({"type": "object", "x-guidance": {"whitespace_pattern": " +"}}, "{ }", "{  }"),
@@ -143,7 +152,13 @@ def test_schemas_that_are_endless_or_empty_are_refused():
     deep = {}
     for _ in range(5000):
         deep = {"items": deep}
-    for schema in (chain, deep, False, {"enum": []}, {"const": "\ud800"}, {"title": "x" * 2**20}):
+    backwards = {"$defs": chain["$defs"] | {"5000": {}}, "type": "null"}
+    backwards["prefixItems"] = [{"$ref": f"#/$defs/{n}"} for n in range(5000, 0, -1)]
+    keys = dict.fromkeys(map(str, range(60000)), 1)
+    for schema in (chain, backwards, deep, {"required": [*keys]}, {"const": keys}):
+        with pytest.raises(RequestError, match=r"nested|keys"):
+            strictly(schema)
+    for schema in (False, {"enum": []}, {"const": "\ud800"}, {"title": "x" * 2**20}):
         with pytest.raises(RequestError):
             strictly(schema)
 

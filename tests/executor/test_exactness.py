@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from runtime_host.scheduler import Job
 from runtime_host.spec import Artifact, Generation, Sampling, Strategy
-from support.engines import Driver, cpu_engine
+from support.engines import END, GRAMMARS, Driver, compile_grammars, cpu_engine
 from support.tiny_models import save_tiny_model
 
 CONTEXT = 640
@@ -22,6 +22,7 @@ SETUPS = {
     "f32": ("llama", "float32", None, {"head_dim": 24, "num_attention_heads": 6, "hidden_size": 72}),
 }
 NAMESPACES = map(str, count())
+HANDLES = list(range(1, len(GRAMMARS) + 1))
 
 samplings = st.just(Sampling(temperature=0)) | st.builds(
     Sampling,
@@ -44,8 +45,9 @@ def workloads(draw):
         shared = draw(st.sampled_from([0, 31, 32, 33, 255, 256, 512]) | st.integers(0, 540))
         prompt = trunk[:shared] + rng.integers(0, 131, draw(st.integers(int(not shared), 40))).tolist()
         generation = Generation(
-            draw(st.integers(1, 60)), draw(samplings), draw(st.integers(0, 2**64 - 1)), 0, frozenset({130}), 3
+            draw(st.integers(1, 60)), draw(samplings), draw(st.integers(0, 2**64 - 1)), 0, frozenset({END}), 3
         )
+        generation = replace(generation, grammar=draw(st.none() | st.sampled_from(HANDLES)))
         jobs.append(Job(index, prompt, generation, score_prompt=draw(st.integers(0, 4)) == 0))
     return jobs
 
@@ -60,6 +62,7 @@ def engines(request, tmp_path_factory):
         Driver(cpu_engine(folder, threads, quantize=quantize, **options))
         for threads, options in ((1, {}), (3, {"kv_tokens": 8192}), (2, {"kv_tokens": CONTEXT}))
     ]
+    assert all(compile_grammars(engine) == HANDLES for engine in opened)
     strategies = [Strategy("prompt_lookup"), Strategy("draft_model", Artifact(folder))]
     strategies += [Strategy("self_draft")] * (quantize != "q4_0")
     slots = [roomy.strategy_register(strategy).slot for strategy in strategies]
@@ -92,9 +95,12 @@ def test_a_reply_does_not_depend_on_how_it_is_run(engines, jobs, chunk, steps):
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.9])
-def test_a_preempted_reply_resumes_unchanged(engines, temperature):
+@pytest.mark.parametrize("grammar", [None, HANDLES[0]])
+def test_a_preempted_reply_resumes_unchanged(engines, temperature, grammar):
     plain, _, tight, _ = engines
-    generation = Generation(300, Sampling(temperature=temperature, presence_penalty=0.5), 11, alternatives=2)
+    generation = Generation(
+        300, Sampling(temperature=temperature, presence_penalty=0.5), 11, alternatives=2, grammar=grammar
+    )
     jobs = cold([Job(index, list(range(index, index + 100)), generation) for index in range(4)])
     before = len(tight.plans)
 

@@ -58,6 +58,7 @@ BAD_PLANS = [
     (Refusal.ILLEGAL_COMBINATION, {"decodes": [Decode(FINISHED)], "retires": []}),
     (Refusal.ILLEGAL_COMBINATION, {**admit(), "decodes": [Decode(NEW)]}),
     (Refusal.ILLEGAL_COMBINATION, admit(strategy=0)),
+    (Refusal.ILLEGAL_COMBINATION, admit(generation=Generation(1, grammar=99))),
     (Refusal.BOUNDS, {"prefills": [Prefill(PREFILLING, 10, 61)]}),
     (Refusal.BOUNDS, {"prefills": [Prefill(PREFILLING, 10, 0)]}),
     (Refusal.BOUNDS, {"decodes": [Decode(DECODING, 0)]}),

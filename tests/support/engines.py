@@ -1,9 +1,39 @@
 """Engines over tiny models, and a way to run jobs to their end."""
 
+from string import printable
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
 from runtime_host.executor import open_engine
 from runtime_host.scheduler import Job, Scheduler
 from runtime_host.spec import Admit, Artifact, Decode, Emit, Options, Prefill, Retire, TickPlan
 from runtime_host_cpu_amx.device import CpuDevice
+
+END = 130
+GRAMMARS = [
+    'start: %json {"type": "array", "minItems": 9, "items": {"type": "object", "required": ["name", "the rest"], '
+    '"properties": {"name": {"type": "string", "maxLength": 5}, "the rest": {"enum": ["either", "entire", 12.5]}}, '
+    '"additionalProperties": false}}',
+    'start: (head /[0-9]{1,3}/ "</call>" <[129]>)* /[ -~]*/\nhead[lazy]: /[ -~]*[a-m]/',
+    'start: /[a-e]{3}/ " and then the end"',
+    "start: /[0-9]+(, [0-9]+)*/",
+]
+
+
+def tiny_tokenizer():
+    """For the tiny models: ASCII, a few merges, and special tokens that end with END."""
+    split = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    merges = [tuple(pair) for pair in ("th", "en", "re", "na", "me", '":', '",', '{"', "12", "Ġa")] + [("th", "e")]
+    pieces = [*split.pre_tokenize_str(printable)[0][0], *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, merges))
+    tokenizer.pre_tokenizer, tokenizer.decoder = split, decoders.ByteLevel()
+    tokenizer.add_special_tokens([f"<|{token}|>" for token in range(len(pieces), END + 1)])
+    return tokenizer
+
+
+def compile_grammars(engine, sources=GRAMMARS):
+    engine.grammar_tokenizer(tiny_tokenizer().to_str(), {END})
+    return [engine.grammar_create(source) for source in sources]
 
 
 def cpu_engine(folder, threads=2, **options):

@@ -1,6 +1,6 @@
 """Rewrites a JSON schema of any draft into the keywords that llguidance enforces, so that it can overlook none."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
@@ -29,12 +29,13 @@ REST_OF = {
     "additionalItems": ("items",),
 }
 """Each applies to what the others leave, so it would forbid too much without them."""
-DEEPEST = 64
+TYPES = ["null", "boolean", "number", "string", "array", "object"]
+DEEPEST, MOST_KEYS = 64, 5000
+"""llguidance recurses on nesting, references and an object's keys, and a stack overflow would end the process."""
 MOST_ITEMS = 4096
 """Each counted item is a rule of its own."""
 EXACT = 2**53 - 1
 """llguidance reads numbers as doubles."""
-FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 NUMBER_FORMATS: dict[str, Schema] = {
     "int32": {"minimum": -(2**31), "maximum": 2**31 - 1},
     "int64": {"minimum": -EXACT, "maximum": EXACT},
@@ -44,6 +45,14 @@ NUMBER_FORMATS: dict[str, Schema] = {
 _LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
 _REAL_DAY = f"^(.{{5}}(1|0[^2]|02-([01]|2[^9]))|{_LEAP_YEAR})"
 """llguidance's dates allow 29 February in any year."""
+_VARIABLE = r"\w+(\.\w+)*(\*|:[1-9][0-9]{0,3})?"
+FORMATS: dict[str, Schema] = {
+    **{name: {"format": name, "pattern": _REAL_DAY} for name in ("date-time", "date")},
+    **{name: {"format": name} for name in ("time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")},
+    "uri-template": {
+        "pattern": rf"^([!#$&(-;=?-\[\]_a-z~]|%[0-9A-F]{{2}}|\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}})*$"
+    },
+}
 
 
 class Unenforceable(Exception):
@@ -60,7 +69,9 @@ class Rewrite:
         self._root, self._strict, self._omitted = root, strict, omitted
         self._names: dict[Path, str] = {}
         self._definitions: Schema = {}
-        self._depth = 0
+        self._keys: set[str] = set()
+        self._heights: dict[Path, int] = {}
+        self._depth = self._deepest = 0
         self.places: list[Place] = []
         """The keywords that were kept. Each comes before those inside it, but for `oneOf`, which depends on them."""
         top = self._subschema(root, ())
@@ -98,8 +109,12 @@ class Rewrite:
         """What takes a keyword's place."""
         path, keyword = place
         value, inside = node[keyword], (*path, keyword)
-        if self._depth > DEEPEST:
-            raise Unenforceable(place, f"it is nested over {DEEPEST} deep")
+        self._reach(self._depth, place)
+        if keyword in ("properties", "required", "const", "enum"):
+            keys = (_keys(value) if keyword in ("const", "enum") else _names(value)) - self._keys
+            if len(self._keys) + len(keys) > MOST_KEYS:
+                raise Unenforceable(place, f"the schema has over {MOST_KEYS} different keys")
+            self._keys |= keys
         match keyword, value:
             case ("uniqueItems", False) | ("propertyNames" | "unevaluatedItems" | "unevaluatedProperties", True):
                 return {}
@@ -134,9 +149,9 @@ class Rewrite:
                 return {keyword: MOST_ITEMS} if self._strict else {}
             case "minItems" | "minProperties" | "maxProperties", int() if value > MOST_ITEMS:
                 raise Unenforceable(place, f"it is over {MOST_ITEMS}")
-            case "minProperties", int() if value > 1 + len(set(map(str, _listed(node.get("required"))))):
+            case "minProperties", int() if value > 1 + len(_names(node.get("required"))):
                 raise Unenforceable(place, "a grammar cannot tell repeated keys apart")
-            case _ if not _exact(value):
+            case _ if any(isinstance(part, int | float) and not abs(part) <= EXACT for part in _parts(value)):
                 raise Unenforceable(place, f"numbers must be within ±{EXACT}")
         return {keyword: value}
 
@@ -145,7 +160,7 @@ class Rewrite:
             return NUMBER_FORMATS[name]
         if name not in FORMATS:
             raise Unenforceable(place, f"{name} is not one of {', '.join(FORMATS)}")
-        return {"format": name, "pattern": _REAL_DAY} if name.startswith("date") else {"format": name}
+        return FORMATS[name]
 
     def _one_of(self, parts: list[Any], path: Path) -> Schema:
         """llguidance takes it only where it can prove that no value matches two of the parts."""
@@ -153,14 +168,23 @@ class Rewrite:
         if not self._strict or place in self._omitted:
             return {"anyOf": parts}
         self.places.append(place)
-        return {"oneOf": parts}
+        # It looks behind a reference only when it has a sibling keyword to merge.
+        return {"oneOf": [{"type": TYPES, **part} if _refers(part) else part for part in parts]}
 
     def _reference(self, reference: str, place: Place) -> str:
         node, target = self._resolve(reference, place)
         if target not in self._names:
             name = self._names[target] = str(len(self._names))
+            outer, self._deepest = self._deepest, self._depth
             self._definitions[name] = self._subschema(node, target)
+            self._heights[target], self._deepest = self._deepest - self._depth, outer
+        self._reach(self._depth + self._heights.get(target, 0), place)
         return f"#/$defs/{self._names[target]}"
+
+    def _reach(self, depth: int, place: Place) -> None:
+        if depth > DEEPEST:
+            raise Unenforceable(place, f"it is nested over {DEEPEST} deep")
+        self._deepest = max(self._deepest, depth)
 
     def _resolve(self, reference: str, place: Place) -> tuple[Any, Path]:
         """A pointer is followed from the nearest subschema that has an `$id` and such a part, or else from the root."""
@@ -184,11 +208,20 @@ class Rewrite:
         return node
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
+def _refers(schema: Any) -> bool:
+    return isinstance(schema, dict) and "$ref" in schema
 
 
-def _exact(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return all(map(_exact, value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, int | float) or abs(value) <= EXACT
+def _names(value: Any) -> set[str]:
+    return set(map(str, value)) if isinstance(value, dict | list) else set()
+
+
+def _keys(value: Any) -> set[str]:
+    return {key for part in _parts(value) if isinstance(part, dict) for key in part}
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    """A JSON value, and all the values within it."""
+    yield value
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _parts(inner)

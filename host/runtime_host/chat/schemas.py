@@ -91,6 +91,8 @@ def _fault(rule: str) -> str:
     failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
     if not failed:
         return ""
+    if "coerce_one_of" in messages[0]:
+        return "a value might match two of its parts; if that is fine, use anyOf"
     lines = messages[0].splitlines()  # A fault in a regular expression is named after a drawing of its place.
     line = next((line for line in lines if line.startswith("error: ")), lines[0])
     return line.split("): ", 1)[-1].removeprefix("error: ").removeprefix("failed to compile JSON schema: ")[:300]

@@ -64,7 +64,7 @@ class Executor:
             lease = None if admit.seed is None else self._leases.pop(admit.seed)
             grammar = None if admit.generation.grammar is None else self._grammars[admit.generation.grammar]
             self._lanes[admit.lane] = Lane(admit, lease, self._pool, grammar)
-        emits = {item.lane: Emit(item.lane) for item in (*plan.decodes, *plan.prefills)}
+        emits = {lane: Emit(lane) for lane, *_ in (*plan.decodes, *plan.prefills)}
         prefills = [(self._lanes[prefill.lane], prefill.rows) for prefill in plan.prefills]
         steps = max((decode.steps for decode in plan.decodes), default=1)
         for done in range(steps):

@@ -68,4 +68,5 @@ def mask_of(matcher: "LLMatcher") -> Ints:
 
 
 def reason(matcher: "LLMatcher") -> str:
-    return matcher.get_error().partition("\n")[0][:300]
+    line = matcher.get_error().partition("\n")[0][:300]
+    return "No token can continue it." if line == "NoExtensionBias" else line

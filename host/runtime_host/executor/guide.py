@@ -23,7 +23,8 @@ class Guide:
         self._known = len(reply)
         self._has_failed, self._reason = False, ""
         self._replay()
-        self._masks = [self._next_mask()]
+        first = self._next_mask()
+        self._masks: list[Ints | None] = [self._lexicon.ends if first is None else first]
         """For the token after the reply, and after each of those drafts. None where the grammar is complete."""
 
     @property

@@ -113,9 +113,9 @@ class Worker(asyncio.Protocol):
         if self.failure:
             raise Unavailable(self.failure)
         ticket = next(self.job_ids)
-        self._compiling[ticket] = answer = asyncio.get_running_loop().create_future()
+        self._compiling[ticket] = asyncio.get_running_loop().create_future()
         self._send(Compile(ticket, source))
-        return await asyncio.shield(answer)
+        return await asyncio.shield(self._compiling[ticket])
 
     def close(self) -> None:
         """End the process. It needs no event loop."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .sampling import Drawn, Sampling
 
 LONGEST_NUMBER = 32
-"""Under a grammar, a run of digits ends after this many tokens if it can, unless it is text, where a letter could come."""
+"""Under a grammar, a run of digits ends after this many tokens if it can, unless it is in text that allows letters."""
 
 
 @dataclass(frozen=True)
