@@ -4,9 +4,10 @@ import pytest
 
 from runtime_host.verify.reference import ReferenceDevice
 from runtime_host_cpu_amx.device import CpuDevice
-from runtime_host_cpu_amx.jit.isa import available
+from runtime_host_cpu_amx.jit.code import Code
+from support.emulation import ISAS, emulating
 
-DEVICES = {"reference": ReferenceDevice} | {f"cpu_amx-{isa.name}": partial(CpuDevice, 2, isa) for isa in available()}
+DEVICES = {"reference": ReferenceDevice} | {f"cpu_amx-{isa.name}": partial(CpuDevice, 2, isa) for isa in ISAS}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,9 +18,16 @@ def home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def emulation():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Code, "intrinsic", emulating())
+        yield
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
-    """Each Device in turn, newly opened: the reference, and cpu_amx in every instruction set that this CPU has."""
+    """Each Device in turn, newly opened: the reference, and cpu_amx in every instruction set, real or emulated."""
     opened = DEVICES[request.param]()
     yield opened
     opened.close()

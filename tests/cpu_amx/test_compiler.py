@@ -10,13 +10,15 @@ from runtime_host.spec import Map
 from runtime_host_cpu_amx.device import CpuDevice
 from runtime_host_cpu_amx.jit.compiler import Compiler
 from runtime_host_cpu_amx.jit.isa import TUNED
-from runtime_host_cpu_amx.kernels.attention import Attention, Heads, Keep
+from runtime_host_cpu_amx.kernels.attention import Attention
 from runtime_host_cpu_amx.kernels.driver import Leader
+from runtime_host_cpu_amx.kernels.heads import Heads, Keep
 from runtime_host_cpu_amx.kernels.linear import Encode, Product
 from runtime_host_cpu_amx.kernels.sampler import Sampler
 from support.running import evaluate
 
 INSTRUCTIONS = {
+    "amx": ("tdpbf16ps", "tdpbsud"),
     "avx512_bf16": ("vdpbf16ps", "vpdpbusd"),
     "avx512_vnni": ("vfmadd231ps", "vpdpbusd"),
     "avx_vnni": ("vfmadd231ps", "{vex}\tvpdpbusd"),
@@ -32,6 +34,7 @@ def test_each_instruction_set_gets_its_own_instructions(isa):
     assert floats in compiler.assembly(Attention(heads, 2, 0.125, True, None))
     assert integers in compiler.assembly(Product("q8_0"))
     assert integers in compiler.assembly(Product("q4_0"))
+    assert ("ldtilecfg" in compiler.assembly(Product("bf16"))) == isa.amx
     for kernel in (Product("f16"), Encode("q8_0", 96), Keep(heads), Sampler(1000), Leader()):
         assembly = compiler.assembly(kernel)
         assert "\tbl\t" not in assembly and "movabsq\t$__" not in assembly, "it calls a library"

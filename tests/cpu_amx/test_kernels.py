@@ -1,4 +1,4 @@
-"""Each kernel against NumPy in float64, in every instruction set that this CPU has."""
+"""Each kernel against NumPy in float64, in every instruction set, real or emulated."""
 
 import numpy as np
 import pytest
@@ -21,13 +21,13 @@ from runtime_host.spec import (
     encode,
 )
 from runtime_host_cpu_amx.device import CpuDevice
-from runtime_host_cpu_amx.jit.isa import available
+from support.emulation import ISAS
 from support.running import Sequences, evaluate
 
 FORMATS = ["f32", "f16", "bf16", "q8_0", "q4_0"]
 
 
-@pytest.fixture(scope="module", params=available(), ids=lambda isa: isa.name)
+@pytest.fixture(scope="module", params=ISAS, ids=lambda isa: isa.name)
 def cpu(request):
     opened = CpuDevice(3, request.param)
     yield opened
@@ -50,15 +50,15 @@ def test_products_are_right_and_the_same_for_every_number_of_rows(cpu, format):
     rng = np.random.default_rng(0)
     width = 160 if format.startswith("q") else 147
     weight = Weight.of("w", rng.normal(size=(75, width))).converted(format)
-    x = exact_inputs(rng, 29, width)
-    program = compile_graph(Graph({"y": Linear(Input("x", width), weight)}), cpu, 32, 1)
+    x = exact_inputs(rng, 50, width)
+    program = compile_graph(Graph({"y": Linear(Input("x", width), weight)}), cpu, 50, 1)
 
     def product(rows):
         return program(Batch([Segment(0, len(rows), {})], inputs={"x": rows})).outputs["y"]
 
     whole = product(x)
     np.testing.assert_allclose(whole, x.astype(np.float64) @ weight.floats().T, atol=2e-3)
-    for rows in range(1, 29):
+    for rows in range(1, 50):
         np.testing.assert_array_equal(product(x[-rows:]), whole[-rows:])
 
 
@@ -93,7 +93,13 @@ def test_exp_and_log_are_accurate_over_their_range(cpu):
 
 @pytest.mark.parametrize(
     ("format", "size", "group", "window", "tolerance"),
-    [("f32", 40, 3, None, 1e-5), ("f16", 64, 1, 300, 1e-5), ("bf16", 96, 7, None, 2e-2), ("bf16", 64, 2, 5, 2e-2)],
+    [
+        ("f32", 40, 3, None, 1e-5),
+        ("f16", 64, 1, 300, 1e-5),
+        ("bf16", 96, 7, None, 2e-2),
+        ("bf16", 64, 2, 5, 2e-2),
+        ("q8_0", 64, 3, None, 1e-4),
+    ],
 )
 def test_attention_is_right_and_the_same_in_prefill_and_decode(cpu, format, size, group, window, tolerance):
     length, space = 700, KVSpace(f"{format}-{size}-{group}", 1, 2, size, format)

@@ -7,8 +7,8 @@ import numpy as np
 
 from runtime_host.spec import BLOCK, Floats
 
+from .forms import MOST_TILE_ROWS, blocks_for
 from .jit.code import LINE
-from .kernels.forms import blocks_for
 from .kernels.rows import Rows
 from .memory import Arena, address
 
@@ -27,7 +27,9 @@ class Buffers:
     """A buffer is reused only with the same shape and rows, so threads on different rows never meet in it."""
 
     def __init__(self, arena: Arena, most_rows: int, most_picks: int) -> None:
-        self._arena, self._heights = arena, (most_rows, most_picks)
+        """With no rows, each buffer is a single row that stands for all."""
+        self._arena = arena
+        self._heights = [-(-rows // MOST_TILE_ROWS) * MOST_TILE_ROWS or 1 for rows in (most_rows, most_picks)]
         self._spare: dict[tuple[int, bool], list[Buffer]] = defaultdict(list)
 
     def take(self, width: int, picked: bool, readers: int, fresh: bool = False) -> Buffer:

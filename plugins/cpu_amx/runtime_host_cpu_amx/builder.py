@@ -18,12 +18,14 @@ from runtime_host.spec import BLOCK, Batch, Floats, Graph, Op
 from .buffers import Buffer, Buffers
 from .draws import Draws
 from .feed import SPARE_SLOTS, Feed
+from .forms import blocks_for, form_for
 from .jit.compiler import Kernel
 from .kernels import rows as row_kernels
-from .kernels.attention import Attention, Keep, Merge
+from .kernels.attention import Attention
 from .kernels.driver import Call, Phase, Recurrence
-from .kernels.forms import blocks_for, form_for
+from .kernels.heads import Keep
 from .kernels.linear import Encode, Lookup, Product
+from .kernels.partials import Merge, Partials
 from .kernels.rows import Elementwise, Rows
 from .kernels.sampler import Sampler
 from .memory import Arena, address
@@ -194,19 +196,19 @@ class Builder:
     def _(self, op: spec.Attend) -> None:
         pool, plan, query_heads = self._shop.pool(op.space), self._feed.attention(op), op.width // op.space.head_size
         slots, group = self._feed.most_rows + SPARE_SLOTS, query_heads // op.space.heads
-        partials = self._between_phases("partials", slots * query_heads * pool.heads.partial_bytes)
+        partials = self._between_phases("partials", slots * query_heads * Partials(op.space.head_size).bytes)
         kernel = Attention(pool.heads, group, op.scale, op.causal, op.window)
         stored = address(pool.base), pool.page_bytes, op.layer * pool.layer_bytes
-        arguments = Attention.Arguments._make((plan.count, plan.items, *self._at(op.queries), *stored, partials))
+        arguments = Attention.Arguments._make((plan.item_count, plan.items, *self._at(op.queries), *stored, partials))
         self.scratch_bytes = max(self.scratch_bytes, kernel.scratch_bytes())
-        self.stages.append(Stage(plan.count, op.space.heads, [self._call(kernel, arguments)]))
-        self._by_row(op, Merge(pool.heads, group), self._new(op), partials, plan.slots)
+        self.stages.append(Stage(plan.item_count, op.space.heads, [self._call(kernel, arguments)]))
+        self._by_row(op, Merge(query_heads, op.space.head_size), self._new(op), partials, plan.slots)
 
     @_add.register
     def _(self, op: spec.Scan) -> None:
         pool, feed = self._shop.pool(op.space), self._feed
         state = address(self._arena.array(blocks_for(op.space.width) * BLOCK, np.float32))
-        body = Builder(self._shop, self._arena, feed, Buffers(self._arena, 1, 0))
+        body = Builder(self._shop, self._arena, feed, Buffers(self._arena, 0, 0))
         body._records = self._records
         body._inputs = {"state": Rows(state), **{str(index): self._at(rows) for index, rows in enumerate(op.rows)}}
         body.build(op.body)

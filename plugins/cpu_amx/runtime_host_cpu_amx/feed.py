@@ -29,7 +29,7 @@ class Counts(NamedTuple):
 class AttentionPlan(NamedTuple):
     """Addresses."""
 
-    count: int
+    item_count: int
     items: int
     slots: Rows
 
@@ -128,7 +128,8 @@ class _Planner:
             self._pages = np.zeros(2 * len(pages) + SPAN_PAGES, np.int64)
             self._pages_address = address(self._pages)
         self._pages[: len(pages)] = pages
-        items, slots = [0], []
+        items = [0]
+        slots: list[int] = []
         table, row, slot = self._pages_address, 0, 0
         for position, all_rows, extents in batch.segments:
             extent = extents[self._name]

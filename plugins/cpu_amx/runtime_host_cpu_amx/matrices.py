@@ -4,8 +4,8 @@ import numpy as np
 
 from runtime_host.spec import BLOCK, Weight
 
+from .forms import blocks_for, form_for
 from .jit.isa import Isa
-from .kernels.forms import blocks_for, form_for
 from .memory import Arena, address
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from runtime_host.spec import FLOAT_TYPES, KVSpace, LoadError, StateSpace
 
 from .jit.isa import Isa
-from .kernels.attention import Heads
+from .kernels.heads import Heads
 from .memory import address, reserve
 
 
@@ -13,9 +13,9 @@ class Pool:
     """A page is contiguous, so memory is committed a page at a time."""
 
     def __init__(self, space: StateSpace, isa: Isa) -> None:
-        self.space = space
+        self.space, self._isa = space, isa
         if isinstance(space, KVSpace):
-            if space.format not in FLOAT_TYPES:
+            if space.format not in (*FLOAT_TYPES, "q8_0"):
                 raise LoadError(f"cpu_amx cannot keep keys and values in {space.format}.")
             self.heads = Heads(space.format, space.heads, space.head_size)
             head_bytes, count = self.heads.head_bytes(isa), space.layers * space.heads
@@ -34,16 +34,14 @@ class Pool:
         self.base[0] = self.address = address(self._pages)
 
     def read(self, page: int) -> bytes:
-        return self._pages[page].tobytes()
+        return bytes(self._pages[page].data)
 
     def write(self, page: int, content: bytes) -> None:
         self._pages[page] = np.frombuffer(content, np.uint8)
         if isinstance(self.space, KVSpace):  # Stale values get a weight of zero, so they must be finite.
-            dtype = FLOAT_TYPES[self.space.format]
-            raw, exponent = f"u{dtype.itemsize}", np.array(np.inf, dtype).view(f"u{dtype.itemsize}")
-            values = (
-                self._pages[page]
-                .view(raw)
-                .reshape(-1, 2, self.layer_bytes // self.space.heads // 2 // dtype.itemsize)[:, 1]
-            )
-            values[values & exponent == exponent] = 0
+            form = self.heads.forms(self._isa)[1]
+            start, dtype = form.floats
+            blocks = self._pages[page].reshape(-1, 2, self.heads.blocks, form.block_bytes)
+            numbers = blocks[:, 1, :, start:].view(f"u{dtype.itemsize}")
+            exponent = np.array(np.inf, dtype).view(numbers.dtype)
+            numbers[numbers & exponent == exponent] = 0

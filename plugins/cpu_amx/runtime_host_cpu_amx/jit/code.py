@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, Protocol, TypeVar
 
 from llvmlite import ir
@@ -9,7 +10,7 @@ from llvmlite import ir
 from runtime_host.spec import BLOCK
 
 from .isa import Isa
-from .values import F32, I8, I32, I64, Number, Type, Value, Variable, bits, shaped
+from .values import F32, I8, I32, I64, Number, Type, Value, Variable, allocate, bits, shaped
 
 WORD, LINE = 8, 64
 Word = Any
@@ -55,6 +56,16 @@ class Code:
             raw = self._builder.insert_element(raw, scalar.raw, I32(lane))
         return self._value(raw)
 
+    def stack(self, size: int) -> Value:
+        """The address of some bytes that last until the function returns."""
+        slot = allocate(self._builder, ir.ArrayType(I8, size))
+        slot.align = LINE
+        return self._value(self._builder.ptrtoint(slot, I64))
+
+    def pointer(self, address: Value) -> Value:
+        """An address as an intrinsic takes it."""
+        return self._value(self._pointer(address, I8))
+
     def load(self, element: Type, address: Value, lanes: int | None = None) -> Value:
         return self._value(self._builder.load(self._pointer(address, shaped(element, lanes)), align=1))
 
@@ -67,13 +78,12 @@ class Code:
         assert value.lanes
         spread = value.shuffle(lane // 2 for lane in range(2 * value.lanes))
         kept = (self.counting(2 * value.lanes) & 1).equals(0)
-        pointer = self._value(self._pointer(address, I8))
         name = f"llvm.masked.store.v{spread.lanes}i{bits(value.element)}.p0"
-        self.intrinsic(name, ir.VoidType(), spread, pointer, kept)
+        self.intrinsic(name, ir.VoidType(), spread, self.pointer(address), kept)
 
     def prefetch(self, address: Value, level: int = 1) -> None:
         options = (self.number(n, element=I32) for n in (0, 4 - level, 1))  # For reading, at this level, as data.
-        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), self._value(self._pointer(address, I8)), *options)
+        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.pointer(address), *options)
 
     def record(self, kind: type[R], address: Value, index: Number = 0) -> R:
         count = len(kind._fields)  # type: ignore[arg-type]
@@ -116,12 +126,14 @@ class Code:
         with self._builder.if_then(condition.raw):
             yield
 
-    def cases(self, number: Value, choices: range) -> Iterator[int]:
-        """Emit the body once for each choice; the one equal to `number` runs."""
+    def cases(self, number: Value, choices: Sequence[int]) -> Iterator[int]:
+        """Emit the body once for each of the rising choices. The first that is at least `number` runs."""
         end = self._builder.append_basic_block()
         switch = self._builder.switch(number.raw, end)
-        for choice in choices:
-            switch.add_case(I64(choice), block := self._builder.append_basic_block())
+        for previous, choice in pairwise((0, *choices)):
+            block = self._builder.append_basic_block()
+            for covered in range(previous + 1, choice + 1):
+                switch.add_case(I64(covered), block)
             self._builder.position_at_end(block)
             yield choice
             self._builder.branch(end)

@@ -31,6 +31,15 @@ def shaped(element: Type, lanes: int | None) -> Type:
     return element if lanes is None else ir.VectorType(element, lanes)
 
 
+def allocate(builder: Any, kind: Type) -> Any:
+    """A stack slot. It is made at the function's start, where LLVM can turn it into a register."""
+    block = builder.block
+    builder.position_at_start(builder.function.entry_basic_block)
+    slot = builder.alloca(kind)
+    builder.position_at_end(block)
+    return slot
+
+
 def _arithmetic(integer: str, real: str = "", swap: bool = False) -> Callable[["Value", "Number"], "Value"]:
     def operate(self: "Value", other: "Number") -> "Value":
         a, b = self.beside(other)
@@ -154,10 +163,7 @@ class Variable(Value):
 
     def __init__(self, first: Value) -> None:
         super().__init__(first.builder, raw := first.raw)
-        block = self.builder.block
-        self.builder.position_at_start(self.builder.function.entry_basic_block)
-        self._slot = self.builder.alloca(raw.type)
-        self.builder.position_at_end(block)
+        self._slot = allocate(self.builder, raw.type)
         self.builder.store(raw, self._slot)
 
     @property

@@ -1,9 +1,6 @@
 """Paged attention.
 
-In a page, one layer's head is two small matrices in the layout of `forms`: the keys, with a token to each output, and
-the values, with a token to each input. Scores and their weighted sum are then the same tile as a weight product.
-
-Keys are taken in *spans*, fixed by absolute position. Each span gives a *partial* result of its own, and partials are
+Keys are taken in *spans*, fixed by absolute position. Each span gives a partial result of its own, and partials are
 folded in order of position. The bits are therefore the same whether one task takes all of a row's spans, as in
 prefill, or each span is a task, as in decode. A *line* is one query head of one row.
 """
@@ -12,95 +9,19 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import ml_dtypes
+from runtime_host.spec import BLOCK, PAGE_TOKENS
 
-from runtime_host.spec import BLOCK, FLOAT_TYPES, PAGE_TOKENS, Format
-
-from ..jit.code import LINE, WORD, Code, Word
-from ..jit.isa import Isa
-from ..jit.values import F32, I32, I64, Number, Value
-from .forms import FloatForm, blocks_for
-from .maths import LOG2_E, exp2_falling
-from .rows import operands
-from .tile import tiles
+from ..forms import MOST_TILE_ROWS
+from ..jit.code import WORD, Code, Word
+from ..jit.maths import LOG2_E, exp2_falling
+from ..jit.values import F32, I32, I64, Value
+from .heads import Heads
+from .partials import FLOOR, Partials
 
 SPAN_PAGES = 8
 SPAN = SPAN_PAGES * PAGE_TOKENS
 ITEM_ROWS = 16
 """The most rows in a task. They take each span in turn while it is in the cache."""
-_FLOOR = -1e30
-"""The largest score of no keys: finite, so that it can be subtracted from itself."""
-
-
-@dataclass(frozen=True)
-class Heads:
-    """The layout of one layer's stored heads, and of partial results."""
-
-    format: Format
-    count: int
-    size: int
-
-    @property
-    def blocks(self) -> int:
-        return blocks_for(self.size)
-
-    def form(self, isa: Isa) -> FloatForm:
-        return FloatForm(isa, self.format)
-
-    def head_bytes(self, isa: Isa) -> int:
-        return 2 * self.blocks * self.form(isa).block_bytes
-
-    @property
-    def partial_bytes(self) -> int:
-        """A partial is the weighted sum of values, then the largest score and the sum of the weights."""
-        return self.blocks * BLOCK * 4 + LINE
-
-    def clear(self, k: Code, partial: Value) -> None:
-        for block in range(self.blocks):
-            k.store(k.number(0.0, BLOCK), partial + block * BLOCK * 4)
-        self.set_totals(k, partial, k.number(_FLOOR), k.number(0.0))
-
-    def totals(self, k: Code, partial: Value) -> tuple[Value, Value]:
-        start = partial + self.blocks * BLOCK * 4
-        return k.load(F32, start), k.load(F32, start + 4)
-
-    def set_totals(self, k: Code, partial: Value, largest: Value, weight: Value) -> None:
-        k.store(largest, partial + self.blocks * BLOCK * 4)
-        k.store(weight, partial + self.blocks * BLOCK * 4 + 4)
-
-    def fold(self, k: Code, into: Value, partial: Value) -> None:
-        """Folding in an empty partial, or into one, changes no bit."""
-        (ours, our_weight), (theirs, their_weight) = self.totals(k, into), self.totals(k, partial)
-        largest = ours.at_least(theirs)
-        shares = exp2_falling(k, k.join([ours, theirs]) - largest)
-        for at in range(0, self.blocks * BLOCK * 4, BLOCK * 4):
-            k.store(
-                k.fma(k.load(F32, into + at, BLOCK), shares[0], k.load(F32, partial + at, BLOCK) * shares[1]), into + at
-            )
-        self.set_totals(k, into, largest, k.fma(our_weight, shares[0], their_weight * shares[1]))
-
-
-@dataclass(frozen=True)
-class Keep:
-    """A row kernel on (keys, values, layer's offset in a page, place). A place is a page's address and a token in it."""
-
-    heads: Heads
-
-    def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
-        heads, form = self.heads, self.heads.form(k.isa)
-        keys, values, layer, place = operands(k, arguments, row, 4)
-        page, token = k.load(I64, place) + layer, k.load(I64, place + WORD)
-        limit = float(ml_dtypes.finfo(FLOAT_TYPES[heads.format]).max)
-        for head in k.range(0, heads.count):
-            for column, lanes in k.blocks(heads.size):
-                key, value = (
-                    k.load(F32, x + (head * heads.size + column) * 4, lanes).pad(BLOCK) for x in (keys, values)
-                )
-                block = page + head * heads.head_bytes(k.isa) + column // BLOCK * form.block_bytes
-                # Values that are masked or stale get a weight of zero, so they must be finite. The key carries a fault.
-                finite = k.overloaded("fabs", value) <= limit
-                form.set_output(k, block, token, finite.where(key, math.nan))
-                form.set_input(k, block + heads.blocks * form.block_bytes, token, finite.where(value, 0.0))
 
 
 class Item(NamedTuple):
@@ -129,8 +50,8 @@ class Attention:
     window: int | None
 
     class Arguments(NamedTuple):
-        count: Word
-        """The address of the number of items."""
+        item_count: Word
+        """Its address."""
         items: Word
         queries: Word
         stride: Word
@@ -141,127 +62,130 @@ class Attention:
         partials: Word
 
     def scratch_bytes(self) -> int:
-        return (
-            8 * (2 * SPAN * 4 + self.heads.partial_bytes) + (ITEM_ROWS * self.group + 8) * self.heads.blocks * BLOCK * 4
-        )
+        partial = Partials(self.heads.size).bytes
+        return MOST_TILE_ROWS * (2 * SPAN * 4 + partial) + (ITEM_ROWS * self.group + MOST_TILE_ROWS) * 2 * partial
 
     def emit(self, k: Code, arguments: Value, task: Value, scratch: Value) -> None:
-        heads, form, a = self.heads, self.heads.form(k.isa), k.record(self.Arguments, arguments)
-        scores, weights = scratch, scratch + form.tile_rows * SPAN * 4
-        fresh = weights + form.tile_rows * SPAN * 4
-        queries = fresh + form.tile_rows * heads.partial_bytes
-        count, stored = k.load(I64, a.count), k.load(I64, a.pool) + a.layer
-        head, item, next_item = (
-            task // count,
-            k.record(Item, a.items, task % count),
-            k.record(Item, a.items, (task + 1) % count),
+        _Task(self, k, k.record(self.Arguments, arguments), task, scratch).run()
+
+
+class _Span(NamedTuple):
+    table: Value
+    head: Value
+
+
+class _Task:
+    def __init__(self, kernel: Attention, k: Code, a: Attention.Arguments, task: Value, scratch: Value) -> None:
+        self.kernel, self.k, self.a, self.heads, self.group = kernel, k, a, kernel.heads, kernel.group
+        self.keys, self.values = self.heads.forms(k.isa)
+        self.layout, self.half, height = (
+            Partials(self.heads.size),
+            self.heads.head_bytes(k.isa) // 2,
+            self.keys.tile_rows,
         )
-        lines, values = item.rows * self.group, heads.blocks * form.block_bytes
+        self.scores, self.weights, self.fresh = (scratch + part * height * SPAN * 4 for part in range(3))
+        self.queries = self.fresh + height * self.layout.bytes
+        count, self.stored = k.load(I64, a.item_count), k.load(I64, a.pool) + a.layer
+        self.head, self.item = task // count, k.record(Item, a.items, task % count)
+        following = k.record(Item, a.items, (task + 1) % count)
+        self.next_task = _Span(following.table + following.first_span * (SPAN_PAGES * WORD), (task + 1) // count)
 
-        def page(table: Value, index: Value, head: Value) -> Value:
-            address: Value = stored + k.load(I64, table + index * WORD) * a.page_bytes + head * heads.head_bytes(k.isa)
-            return address
-
-        def partial(line: Value) -> Value:
-            index = (item.slot + line // self.group) * heads.count * self.group + head * self.group + line % self.group
-            address: Value = a.partials + index * heads.partial_bytes
-            return address
-
-        def visible(line: Value) -> tuple[Value, Value]:
-            end = item.end + line // self.group if self.causal else item.end
-            return (end - self.window).at_least(0) if self.window else k.number(0), end
-
+    def run(self) -> None:
+        k, item, lines, height = self.k, self.item, self.item.rows * self.group, self.keys.tile_rows
         for line in k.range(0, lines):
-            source = a.queries + (item.row + line // self.group) * a.stride
-            source += (head * self.group + line % self.group) * (heads.size * 4)
-            for column, lanes in k.blocks(heads.size):
-                query = k.load(F32, source + column * 4, lanes).pad(BLOCK) * (self.scale * LOG2_E)
-                form.encode(
-                    k,
-                    query,
-                    form.encoded(queries, line, heads.blocks) + column // BLOCK * (form.tile_rows * form.row_bytes),
-                )
-            heads.clear(k, partial(line))
+            self._encode_query(line)
+            self.layout.clear(k, self._partial(line))
+        with self.keys.prepared(k):
+            for number in k.range(item.first_span, item.end_span):
+                span, origin = _Span(item.table + number * (SPAN_PAGES * WORD), self.head), number * SPAN
+                next_span = _Span(span.table + SPAN_PAGES * WORD, self.head)
+                following = _Span(*map((number + 1 < item.end_span).where, next_span, self.next_task))
+                for first in k.range(0, lines, height):
+                    size = (lines - first).at_most(height)
+                    start = (self._visible(first)[0] - origin).at_least(0) // PAGE_TOKENS
+                    end = (self._visible(first + size - 1)[1] - origin + (PAGE_TOKENS - 1)).at_most(SPAN) // PAGE_TOKENS
+                    with k.when(start < end):
+                        self._score(span, first, size, start, end)
+                        self._mask(origin, first, size, start, end)
+                        self._soften(size, start, end)
+                        self._mix(span, following, first + size >= lines, size, start, end)
+                        for line in k.range(0, size):
+                            self.layout.fold(k, self._partial(first + line), self.fresh + line * self.layout.bytes)
 
-        for span in k.range(item.first_span, item.end_span):
-            # Scoring a span prefetches its values, and summing those prefetches the keys that come next.
-            more = span + 1 < item.end_span
-            next_table = more.where(
-                item.table + (span + 1) * (SPAN_PAGES * WORD),
-                next_item.table + next_item.first_span * (SPAN_PAGES * WORD),
-            )
-            next_head, table = more.where(head, (task + 1) // count), item.table + span * (SPAN_PAGES * WORD)
-            for first in k.range(0, lines, form.tile_rows):
-                size, origin = (lines - first).at_most(form.tile_rows), span * SPAN
-                start = (visible(first)[0] - origin).at_least(0) // PAGE_TOKENS
-                end = (visible(first + size - 1)[1] - origin + (PAGE_TOKENS - 1)).at_most(SPAN) // PAGE_TOKENS
-                with k.when(start < end):
-                    x = queries + first * (heads.blocks * form.row_bytes)
-                    for rows in k.cases(size, range(1, form.tile_rows + 1)):
-                        for index in k.range(start, end):
-                            keys = page(table, index, head)
-                            ahead = k.variable(keys + values)
-                            for tile in tiles(k, form, rows):
-                                for block in k.range(0, heads.blocks):
-                                    tile.add(x, block, keys + block * form.block_bytes, ahead)
-                                tile.store(scores + index * (PAGE_TOKENS * 4), SPAN * 4)
-                    for line in k.range(0, size):
-                        low, high = (key - origin for key in visible(first + line))
-                        totals = _softmax(
-                            k, form, scores + line * (SPAN * 4), weights + line * form.row_bytes, start, end, low, high
-                        )
-                        heads.set_totals(k, fresh + line * heads.partial_bytes, *totals)
-                    for rows in k.cases(size, range(1, form.tile_rows + 1)):
-                        for offset in k.range(0, values, form.block_bytes):
-                            for tile in tiles(k, form, rows):
-                                for index in k.range(start, end):
-                                    ahead = k.variable(page(next_table, index, next_head) + offset)
-                                    tile.add(weights, index, page(table, index, head) + values + offset, ahead)
-                                tile.store(fresh + offset // form.block_bytes * (BLOCK * 4), heads.partial_bytes)
-                    for line in k.range(0, size):
-                        heads.fold(k, partial(first + line), fresh + line * heads.partial_bytes)
+    def _encode_query(self, line: Value) -> None:
+        k, size = self.k, self.heads.size
+        row = self.a.queries + (self.item.row + line // self.group) * self.a.stride
+        for column, lanes in k.blocks(size):
+            query = k.load(F32, row + (self._query_head(line) * size + column) * 4, lanes).pad(BLOCK)
+            address = self.keys.encoded(self.queries, line, self.heads.blocks, column // BLOCK)
+            self.keys.encode(k, query * (self.kernel.scale * LOG2_E), address)
 
-
-def _softmax(
-    k: Code, form: FloatForm, scores: Value, weights: Value, start: Value, end: Value, low: Value, high: Value
-) -> tuple[Value, Value]:
-    """Encode one line's weights for pages `start` to `end` of a span, of which it sees keys `low` to `high`."""
-
-    def load(index: Number) -> Value:
-        return k.load(F32, scores + index * (PAGE_TOKENS * 4), PAGE_TOKENS)
-
-    with k.when((low > start * PAGE_TOKENS) | (high < end * PAGE_TOKENS)):
+    def _score(self, span: _Span, first: Value, size: Value, start: Value, end: Value) -> None:
+        """The span's first lines fetch its values from memory meanwhile. For later ones, all is in the cache."""
+        k, form = self.k, self.keys
+        x = self.queries + first * (self.heads.blocks * form.row_bytes)
         for index in k.range(start, end):
-            key = k.counting(PAGE_TOKENS) + (index * PAGE_TOKENS).to(I32)
-            seen = (key >= low.to(I32)) & (key < high.to(I32))
-            k.store(seen.where(load(index), -math.inf), scores + index * (PAGE_TOKENS * 4))
-    maxima, total = k.variable(_FLOOR, PAGE_TOKENS), k.variable(0.0, PAGE_TOKENS)
-    for index in k.range(start, end):
-        maxima.set(maxima.at_least(load(index)))
-    largest = maxima.max()
-    for index in k.range(start, end):
-        weight = exp2_falling(k, load(index) - largest)
-        total.set(total + weight)
-        form.encode(k, weight, weights + index * (form.tile_rows * form.row_bytes))
-    return largest, total.sum()
+            keys = self._page(span, index)
+            ahead = k.variable(first.equals(0).where(keys + self.half, self._page(span, (index + 1).at_most(end - 1))))
+            for tile in form.tiles(k, size):
+                for block in k.range(0, self.heads.blocks):
+                    tile.add(x, block, keys + block * form.block_bytes, ahead)
+                tile.store(self.scores + index * (PAGE_TOKENS * 4), SPAN * 4)
 
+    def _mask(self, origin: Value, first: Value, size: Value, start: Value, end: Value) -> None:
+        k = self.k
+        for line in k.range(0, size):
+            low, high = (key - origin for key in self._visible(first + line))
+            with k.when((low > start * PAGE_TOKENS) | (high < end * PAGE_TOKENS)):
+                for index in k.range((low > 0).where(start, high.at_least(0) // PAGE_TOKENS), end):
+                    key, at = k.counting(PAGE_TOKENS) + (index * PAGE_TOKENS).to(I32), self._scores_at(line, index)
+                    seen = (key >= low.to(I32)) & (key < high.to(I32))
+                    k.store(seen.where(k.load(F32, at, PAGE_TOKENS), -math.inf), at)
 
-@dataclass(frozen=True)
-class Merge:
-    """A row kernel on (out, partials, slots), where slots are the row's first, the step to its next, and their end."""
+    def _soften(self, size: Value, start: Value, end: Value) -> None:
+        """Turn scores into weights. The two passes are apart so that one line's latency hides behind the next's."""
+        k, layout, form = self.k, self.layout, self.values
+        for line in k.range(0, size):
+            maxima = k.variable(FLOOR, PAGE_TOKENS)
+            for index in k.range(start, end):
+                maxima.set(maxima.at_least(k.load(F32, self._scores_at(line, index), PAGE_TOKENS)))
+            k.store(maxima.max(), self.fresh + line * layout.bytes + layout.largest)
+        for line in k.range(0, size):
+            partial = self.fresh + line * layout.bytes
+            largest, total = k.load(F32, partial + layout.largest).splat(PAGE_TOKENS), k.variable(0.0, PAGE_TOKENS)
+            for index in k.range(start, end):
+                weight = exp2_falling(k, k.load(F32, self._scores_at(line, index), PAGE_TOKENS) - largest)
+                total.set(total + weight)
+                form.encode(k, weight, self.weights + (index * form.tile_rows + line) * form.row_bytes)
+            k.store(total.sum(), partial + layout.weight)
 
-    heads: Heads
-    group: int
+    def _mix(self, span: _Span, following: _Span, last: Value, size: Value, start: Value, end: Value) -> None:
+        """Sum the values. The span's last lines fetch the keys that come next meanwhile."""
+        k, form = self.k, self.values
+        for block in k.range(0, self.heads.blocks):
+            offset = block * form.block_bytes
+            for tile in form.tiles(k, size):
+                for index in k.range(start, end):
+                    near = self._page(span, (index + 1).at_most(end - 1)) + self.half
+                    ahead = k.variable(last.where(self._page(following, index), near) + offset)
+                    tile.add(self.weights, index, self._page(span, index) + self.half + offset, ahead)
+                tile.store(self.fresh + block * (BLOCK * 4), self.layout.bytes)
 
-    def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
-        heads, count = self.heads, self.heads.count * self.group
-        out, partials, slots = operands(k, arguments, row, 3)
-        first, step, end = (k.load(I64, slots + field * WORD) for field in range(3))
-        for slot in k.range(first + step, end, step):
-            for head in k.range(0, count):
-                heads.fold(k, *(partials + (at * count + head) * heads.partial_bytes for at in (first, slot)))
-        for head in k.range(0, count):
-            partial = partials + (first * count + head) * heads.partial_bytes
-            scale = 1.0 / heads.totals(k, partial)[1]
-            for column, lanes in k.blocks(heads.size):
-                k.store(k.load(F32, partial + column * 4, lanes) * scale, out + (head * heads.size + column) * 4)
+    def _page(self, span: _Span, index: Value) -> Value:
+        return (
+            self.stored + self.k.load(I64, span.table + index * WORD) * self.a.page_bytes + span.head * (2 * self.half)
+        )
+
+    def _query_head(self, line: Value) -> Value:
+        return self.head * self.group + line % self.group
+
+    def _partial(self, line: Value) -> Value:
+        slot = line // self.group + self.item.slot
+        return (slot * (self.heads.count * self.group) + self._query_head(line)) * self.layout.bytes + self.a.partials
+
+    def _scores_at(self, line: Value, index: Value) -> Value:
+        return self.scores + (line * SPAN + index * PAGE_TOKENS) * 4
+
+    def _visible(self, line: Value) -> tuple[Value, Value]:
+        end = self.item.end + line // self.group if self.kernel.causal else self.item.end
+        return (end - self.kernel.window).at_least(0) if self.kernel.window else self.k.number(0), end

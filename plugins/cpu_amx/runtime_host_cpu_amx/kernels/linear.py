@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from runtime_host.spec import BLOCK, Format
 
+from ..forms import blocks_for, form_for
 from ..jit.code import LINE, Code, Word
 from ..jit.values import F32, I64, Value
-from .forms import blocks_for, form_for
 from .rows import operands
-from .tile import tiles
 
 LEAD = 4096
 """How many bytes ahead a product prefetches: about the memory's latency times one core's bandwidth."""
@@ -53,10 +52,10 @@ class Product:
         # next panel, so that memory is busy the whole time.
         groups = (rows + (form.tile_rows - 1)) // form.tile_rows
         ahead, pace = k.variable(panel + size - size // groups + LEAD), (groups + (LINE - 1)) // groups
-        for first in k.range(0, rows, form.tile_rows):
-            x = a.encoded + first * a.blocks * form.row_bytes
-            for count in k.cases((rows - first).at_most(form.tile_rows), range(1, form.tile_rows + 1)):
-                for tile in tiles(k, form, count):
+        with form.prepared(k):
+            for first in k.range(0, rows, form.tile_rows):
+                x = a.encoded + first * a.blocks * form.row_bytes
+                for tile in form.tiles(k, (rows - first).at_most(form.tile_rows)):
                     for index in k.range(0, a.blocks):
                         tile.add(x, index, panel + index * form.block_bytes, ahead, pace)
                     tile.store(a.out + first * a.stride + task * (BLOCK * 4), a.stride)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from runtime_host.spec import BLOCK
 
 from ..jit.code import Code, Word
+from ..jit.maths import LOG2_E, exp, exp2, log
 from ..jit.values import F32, I32, I64, Value
-from .maths import LOG2_E, exp, exp2, log
 
 
 class Rows(NamedTuple):

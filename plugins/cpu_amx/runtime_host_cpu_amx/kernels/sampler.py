@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from runtime_host.spec import BLOCK, GOLDEN, MIX, MOST_ALTERNATIVES, NOISE_BITS
 
+from ..forms import blocks_for
 from ..jit.code import WORD, Code, Word
+from ..jit.maths import exp, log
 from ..jit.values import F32, I1, I32, I64, Number, Value
-from .forms import blocks_for
-from .maths import exp, log
 from .rows import operands
 
 ANSWER_CELLS = 2 + 2 * MOST_ALTERNATIVES

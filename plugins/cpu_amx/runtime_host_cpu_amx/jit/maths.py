@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from ..jit.code import Code
-from ..jit.values import F32, I32, Value
+from .code import Code
+from .values import F32, I32, Value
 
 LOG2_E = 1 / math.log(2)
 ROUNDER = 1.5 * 2**23
