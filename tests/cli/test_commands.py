@@ -99,3 +99,16 @@ def test_a_path_that_is_no_model_is_reported_in_a_line(tmp_path):
     assert "no model folder" in failure("run", tmp_path / "missing", "hi")
     assert "no config.json" in failure("run", tmp_path, "hi")
     assert "does not read gguf" in failure("run", tmp_path / "model.gguf", "hi", "--backend", "scripted")
+
+
+def test_bench_reports_speeds_and_the_share_of_bandwidth():
+    sizes = ["--prompt-tokens", 40, "--reply-tokens", 4, "--batch", 2, "--rounds", 1, "--backend", "cpu_amx"]
+    report = json.loads(command("bench", "HuggingFaceTB/SmolLM2-135M-Instruct", *sizes, "--json").stdout)
+    weight_bytes = report["bandwidth_share"] * report["bandwidth_bytes_per_second"] / report["decode_tokens_per_second"]
+    assert weight_bytes == pytest.approx(2 * 134.5e6, rel=0.01)
+    assert report["drafts"] is None
+    assert report["prefill_tokens_per_second"] > 0 < report["batch_tokens_per_second"]
+
+
+def test_a_draft_that_the_backend_cannot_run_is_refused(folder):
+    assert "Cannot use --draft" in failure("run", folder, "hi", "--draft", "lookup")

@@ -52,14 +52,14 @@ def square_roots():
 def test_compiled_code_is_reused_and_made_again_if_damaged(tmp_path, monkeypatch):
     monkeypatch.setenv("RUNTIME_HOST_HOME", str(tmp_path))
     assert square_roots() == [[2, 3]]
-    (file,) = tmp_path.rglob("Elementwise*")
-    content, inode = file.read_bytes(), file.stat().st_ino
+    files = {file: (file.read_bytes(), file.stat().st_ino) for file in tmp_path.rglob("*.bin")}
     assert square_roots() == [[2, 3]]
-    assert file.stat().st_ino == inode
-    for damaged in (b"", content[:-9], content[:200] + bytes(64) + content[264:-1] + b"x"):
-        file.write_bytes(damaged)
+    assert files and all(file.stat().st_ino == inode for file, (_, inode) in files.items())
+    for damage in (lambda _: b"", lambda data: data[:-9], lambda data: data[:100] + b"x" * 64 + data[164:]):
+        for file, (content, _) in files.items():
+            file.write_bytes(damage(content))
         assert square_roots() == [[2, 3]]
-        assert file.read_bytes() == content
+        assert all(file.read_bytes() == content for file, (content, _) in files.items())
 
 
 def test_concurrent_starts_share_a_cache(tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ SETUPS = {
     "q8_0": ("qwen3", "bfloat16", "q8_0", {}),
     "q4_0": ("qwen2", "bfloat16", "q4_0", {}),
     "f16-window": ("mistral", "float16", None, {"sliding_window": 70}),
+    "q8_0-kv": ("llama", "bfloat16", None, {"head_dim": 32}),
     "f32": ("llama", "float32", None, {"head_dim": 24, "num_attention_heads": 6, "hidden_size": 72}),
 }
 NAMESPACES = map(str, count())
@@ -56,10 +57,11 @@ def workloads(draw):
 def engines(request, tmp_path_factory):
     """One model on a plain Engine, a roomy one with drafts, and one so small that it preempts."""
     architecture, dtype, quantize, config = SETUPS[request.param]
+    kv_cache = "q8_0" if request.param == "q8_0-kv" else None
     config = config | {"max_position_embeddings": CONTEXT}
     folder = save_tiny_model(tmp_path_factory.mktemp("model"), architecture, dtype=dtype, **config)
     plain, roomy, tight = opened = [
-        Driver(cpu_engine(folder, threads, quantize=quantize, **options))
+        Driver(cpu_engine(folder, threads, quantize=quantize, kv_cache=kv_cache, **options))
         for threads, options in ((1, {}), (3, {"kv_tokens": 8192}), (2, {"kv_tokens": CONTEXT}))
     ]
     assert all(compile_grammars(engine) == HANDLES for engine in opened)

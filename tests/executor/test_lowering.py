@@ -50,25 +50,29 @@ def test_depth_is_not_bound_by_the_stack():
 
 
 @pytest.mark.parametrize(
-    ("quantize", "formats", "usual", "awkward"),
+    ("quantize", "formats", "usual", "awkward", "tables"),
     [
-        (None, {"bf16"}, "bf16", "bf16"),
-        (None, set(), "f32", "f32"),
-        ("q8_0", {"bf16", "q8_0"}, "q8_0", "bf16"),
-        ("q4_0", {"q4_0"}, "q4_0", "f32"),
+        (None, {"bf16"}, "bf16", "bf16", "bf16"),
+        (None, set(), "f32", "f32", "f32"),
+        ("q8_0", {"bf16", "q8_0"}, "q8_0", "bf16", "q8_0"),
+        ("q4_0", {"q4_0"}, "q4_0", "f32", "f32"),
+        ("q4_0", {"q4_0", "q8_0"}, "q4_0", "f32", "q8_0"),
     ],
 )
-def test_matrices_take_formats_that_the_device_has(model, quantize, formats, usual, awkward):
+def test_matrices_take_formats_that_the_device_has(model, quantize, formats, usual, awkward, tables):
     graph = lower(model.decoder, having(spec.RMSNorm, formats=formats), quantize)
     assert len(matrices(graph)) == len(matrices(model.decoder))
+    special = {"rope": "f32", "down_proj": awkward, "embed_tokens": tables, "lm_head": tables}
     for matrix in matrices(graph):
-        assert matrix.format == ("f32" if matrix.name == "rope" else awkward if "down_proj" in matrix.name else usual)
+        assert matrix.format == next((special[part] for part in matrix.name.split(".") if part in special), usual)
     assert {op.weight.format for op in graph.ops if isinstance(op, spec.RMSNorm)} == {"bf16"}
 
 
 def test_a_device_without_the_format_gets_the_quantised_values():
     values = np.random.default_rng(0).standard_normal((3, 64), np.float32)
-    (matrix,) = matrices(lower(Graph({"out": Embed(Weight.of("table", values))}), having(), "q4_0"))
+    (matrix,) = matrices(
+        lower(Graph({"out": spec.Linear(spec.Input("x", 64), Weight.of("matrix", values))}), having(), "q4_0")
+    )
     np.testing.assert_array_equal(matrix.read(), spec.decode(spec.encode(values, "q4_0"), "q4_0"), strict=True)
     assert not np.array_equal(matrix.read(), values)
 

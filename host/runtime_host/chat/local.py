@@ -32,7 +32,7 @@ class LocalModel:
             self._portal.call(worker.connect)
             stack.callback(self._portal.call, worker.disconnect)
             self._close = weakref.finalize(self, stack.pop_all().close)
-        self.backend, self.info = self._model.backend, self._model.info
+        self.backend, self.info, self.strategy = self._model.backend, self._model.info, self._model.strategy
 
     def chat(self, messages: Messages, **settings: Any) -> Reply:
         return self._whole({"messages": list(messages), **settings})

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from .bench import bench
 from .plugins import plugins
 from .run import run
 from .serve import serve
@@ -26,7 +27,7 @@ class Commands(click.Group):
             raise
 
 
-@click.group(cls=Commands, commands=[serve, run, plugins])
+@click.group(cls=Commands, commands=[serve, run, bench, plugins])
 @click.version_option(package_name="runtime-host")
 def main() -> None:
     """Serve local models."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-COUNT = {"type": click.IntRange(min=1), "metavar": "N"}
+COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
 
 MODEL_FLAGS: dict[str, dict[str, Any]] = {
     "--backend": {"metavar": "NAME", "help": "Use this backend or fail. By default, the best that can run here."},
@@ -24,6 +24,10 @@ MODEL_FLAGS: dict[str, dict[str, Any]] = {
     },
     # Each of the rest is the field of spec.Options with its name.
     "--quantize": {"type": click.Choice(["q8_0", "q4_0"]), "help": "Round the weights as they load."},
+    "--kv-cache": {
+        "type": click.Choice(["f32", "f16", "bf16", "q8_0"]),
+        "help": "The format of keys and values. By default, that of the published weights.",
+    },
     "--context": {**COUNT, "help": "The most tokens in a prompt and its reply."},
     "--kv-tokens": {**COUNT, "help": "The size of the KV pool. By default, from free memory."},
     "--max-lanes": {**COUNT, "help": "The most replies generated at once."},

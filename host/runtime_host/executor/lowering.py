@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 from functools import cache, partial
 from typing import Any
 
+from runtime_host.models import Model
 from runtime_host.spec import (
     BLOCK,
     CORE,
@@ -13,12 +14,14 @@ from runtime_host.spec import (
     Embed,
     Format,
     Graph,
+    KVSpace,
     Linear,
     Op,
     Program,
     Result,
     Sample,
     Scan,
+    StateSpace,
     Weight,
 )
 
@@ -50,23 +53,33 @@ def lower(graph: Graph, device: Device, quantize: Format | None = None) -> Graph
     """The same Graph in the Device's ops, but for `Sample`, and with its matrices in the Device's formats."""
 
     @cache
-    def convert(weight: Weight, quantisable: bool) -> Weight:
+    def convert(weight: Weight, format: Format | None) -> Weight:
         if len(weight.shape) < 2:
             return weight
-        if quantize and quantisable and weight.shape[1] % BLOCK == 0:
-            weight = weight.converted(quantize)
+        if format and weight.shape[1] % BLOCK == 0:
+            weight = weight.converted(format)
         return weight if weight.format in device.formats else weight.converted("f32")
 
+    # Four bits in the tables of tokens would add half as much error again as all the other matrices make.
+    ends = [op.logits if isinstance(op, Sample) else op for op in (*graph.outputs.values(), *graph.effects)]
+    heads = {op.weight for op in ends if isinstance(op, Linear) and op.picked}
+
     def convert_weights(op: Op) -> Op:
-        quantisable = bool(quantize) and (isinstance(op, Linear) or (isinstance(op, Embed) and op.by == "token"))
-        return _substitute(op, Weight, partial(convert, quantisable=quantisable))
+        table = (isinstance(op, Embed) and op.by == "token") or (isinstance(op, Linear) and op.weight in heads)
+        format: Format | None = "q8_0" if quantize and table else quantize if isinstance(op, Linear) else None
+        return _substitute(op, Weight, partial(convert, format=format))
 
     return _rewrite(_lower_ops(graph, CORE | {Sample, *device.ops}), convert_weights)
 
 
-def substitute(graph: Graph, kind: type, change: Callable[[Any], object]) -> Graph:
-    """The same Graph, with every operand of one kind passed through `change`."""
-    return _rewrite(graph, lambda op: _substitute(op, kind, change))
+def with_spaces(model: Model, **changes: Any) -> Model:
+    """The same model, with some fields of its KV spaces changed."""
+
+    def change(space: StateSpace) -> StateSpace:
+        return replace(space, **changes) if isinstance(space, KVSpace) else space
+
+    decoder = _rewrite(model.decoder, lambda op: _substitute(op, KVSpace, change))
+    return replace(model, decoder=decoder, spaces=tuple(map(change, model.spaces)))
 
 
 def _lower_ops(graph: Graph, known: Set[type[Op]]) -> Graph:

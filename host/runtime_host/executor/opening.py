@@ -3,10 +3,10 @@
 from functools import partial
 
 from runtime_host.models import load_model
-from runtime_host.spec import PAGE_TOKENS, Artifact, Device, Engine, EngineInfo, LoadError, Options
+from runtime_host.spec import PAGE_TOKENS, Artifact, Device, Engine, EngineInfo, Linear, LoadError, Options
 
 from .engine import Executor
-from .lowering import compile_graph
+from .lowering import compile_graph, lower, with_spaces
 from .pages import pages_for
 from .strategies import load_strategy
 
@@ -28,16 +28,19 @@ def open_engine(device: Device, artifact: Artifact, options: Options) -> Engine:
 
 def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
     model = load_model(artifact.path, options.context)
+    if options.kv_cache:
+        model = with_spaces(model, format=options.kv_cache)
     lanes = options.max_lanes or LANES
     rows = max(TICK_ROWS, 2 * lanes)
-    program = compile_graph(model.sampler, device, rows, rows, options.quantize)
+    graph = lower(model.sampler, device, options.quantize)
+    program = compile_graph(graph, device, rows, rows)
     page_bytes = sum(device.page_bytes(space) for space in model.spaces)
     pages = _pool_size(options, lanes * pages_for(model.context), device.free_bytes() // page_bytes)
     for space in model.spaces:
         device.allocate(space, pages)
     features = ("seeds", "strategies", "grammars", "logprobs", "prompt_logprobs", "logit_bias", "penalties")
     info = EngineInfo(
-        arithmetic_id=f"{device.arithmetic_id}/{options.quantize or model.precision}/kv-{model.precision}",
+        arithmetic_id=f"{device.arithmetic_id}/{options.quantize or model.precision}/kv-{options.kv_cache or model.precision}",
         capabilities={"exact": device.exact, **dict.fromkeys(features, True)},
         vocabulary=model.vocabulary,
         context=min(model.context, pages * PAGE_TOKENS),
@@ -46,6 +49,7 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
         page_tokens=PAGE_TOKENS,
         pages=pages,
         page_bytes=page_bytes,
+        step_bytes=sum(op.weight.size for op in graph.ops if isinstance(op, Linear)),
         precision=options.quantize or model.precision,
         spaces=model.spaces,
     )

@@ -15,6 +15,8 @@ from safetensors import SafetensorError, safe_open
 
 from runtime_host.spec import Format, LoadError, Weight
 
+from .digests import Digest, Stamp
+
 Document = TypeVar("Document", bound=BaseModel)
 
 SINGLE = "model.safetensors"
@@ -28,7 +30,7 @@ class Index(BaseModel):
 
 
 class Tensor(NamedTuple):
-    file: Path
+    file: Digest
     shape: tuple[int, ...]
     dtype: str
 
@@ -39,11 +41,14 @@ class Checkpoint:
         self._tensors: dict[str, Tensor] = {}
         for file in _shards(folder):
             with _opened(file) as shard:
+                digest = Digest(file, Stamp.of(file))
                 for name in shard.offset_keys():
                     if name in self._tensors:
-                        raise LoadError(f"tensor {name!r} is in both {self._tensors[name].file.name} and {file.name}")
+                        raise LoadError(
+                            f"tensor {name!r} is in both {self._tensors[name].file.path.name} and {file.name}"
+                        )
                     header = shard.get_slice(name)
-                    self._tensors[name] = Tensor(file, tuple(header.get_shape()), header.get_dtype())
+                    self._tensors[name] = Tensor(digest, tuple(header.get_shape()), header.get_dtype())
         self._unused = set(self._tensors)
 
     def __contains__(self, name: str) -> bool:
@@ -71,7 +76,7 @@ class Checkpoint:
         if found != shape:
             raise LoadError(f"tensor {name!r} has shape {found}, but config.json implies {shape}")
         self._unused.discard(name)
-        return Weight(name, shape, FORMATS[dtype], partial(_read, file, name))
+        return Weight(name, shape, FORMATS[dtype], partial(_read, file, name), lambda: f"{file.sha256} {name}")
 
     def skip(self, *patterns: str) -> None:
         """Allow the tensors that match these globs to go unused."""
@@ -124,8 +129,10 @@ def _opened(file: Path) -> Iterator[Any]:
         raise LoadError(f"{file} is truncated or unreadable: {error}") from error
 
 
-def _read(file: Path, name: str) -> NDArray[Any]:
+def _read(file: Digest, name: str) -> NDArray[Any]:
     """Opens the file anew, so that its mapping does not outlive the read."""
-    with _opened(file) as shard:
+    with _opened(file.path) as shard:
         tensor: NDArray[Any] = shard.get_tensor(name)
+        if Stamp.of(file.path) != file.stamp:
+            raise LoadError(f"{file.path} changed while it was being loaded")
         return tensor

@@ -2,13 +2,15 @@
 
 from .artifact import Artifact
 from .backend import SPEC_VERSION, Backend, Options, Plugin
+from .cache import cache_folder, cache_load, cache_save
 from .core import CORE, Attend, Embed, Graph, Input, Linear, Map, Op, Operand, Pick, Reduce, Scan, Store, Take
 from .device import Batch, Device, Extent, Program, Result, Segment
 from .engine import PROJECT, SEED_LEASE_TICKS, Capability, Engine, EngineInfo, GrammarError, Memory, Seed, hookimpl
 from .errors import HostError, LoadError, PlanRefused, Refusal, Unsupported
-from .machine import available_bytes, available_threads, cache_folder
+from .machine import available_bytes, available_threads
 from .ops import Activation, Gated, LayerNorm, RMSNorm, Rope, Sample, columns
 from .plan import LONGEST_NUMBER, Admit, Decode, Emit, Finish, Generation, Prefill, Retire, TickEvents, TickPlan
+from .progress import progress
 from .recurrent import CausalConv, GatedDelta
 from .sampling import (
     COLDEST,
@@ -107,10 +109,13 @@ __all__ = [
     "available_bytes",
     "available_threads",
     "cache_folder",
+    "cache_load",
+    "cache_save",
     "columns",
     "decode",
     "encode",
     "hookimpl",
     "noise_key",
     "noise_stream",
+    "progress",
 ]

@@ -37,6 +37,8 @@ class EngineInfo:
     page_tokens: int
     pages: int
     page_bytes: int = 0
+    step_bytes: int = 0
+    """The weights that every step reads."""
     precision: str = ""
     """The format of the weights, for people to read."""
     spaces: tuple[StateSpace, ...] = ()

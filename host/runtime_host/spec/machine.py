@@ -4,14 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import platformdirs
 import psutil
-
-
-def cache_folder() -> Path:
-    """Where to keep what can be made again."""
-    home = os.environ.get("RUNTIME_HOST_HOME")
-    return Path(home, "cache") if home else platformdirs.user_cache_path("runtime-host")
 
 
 def available_threads(root: Path = Path("/")) -> int:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from .weights import Format
+from .errors import LoadError
+from .weights import BLOCK, FLOAT_TYPES, Format
 
 PAGE_TOKENS = 32
 
@@ -16,6 +17,12 @@ class KVSpace:
     heads: int
     head_size: int
     format: Format
+
+    def __post_init__(self) -> None:
+        if self.format not in FLOAT_TYPES and self.head_size % BLOCK:
+            raise LoadError(
+                f"Keys and values in {self.format} need a head size that {BLOCK} divides, not {self.head_size}."
+            )
 
 
 @dataclass(frozen=True)

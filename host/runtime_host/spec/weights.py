@@ -1,5 +1,6 @@
 """Named, lazily read tensors, and the formats that they are stored in."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -19,6 +20,7 @@ FLOAT_TYPES: Mapping[Format, np.dtype[Any]] = {
 }
 BLOCK = 32
 """How many values of a row share one scale in a quantised format."""
+_BLOCK_BYTES: Mapping[Format, int] = {"f32": 128, "f16": 64, "bf16": 64, "q8_0": 34, "q4_0": 18}
 
 
 def encode(values: Floats, format: Format) -> NDArray[Any]:
@@ -48,6 +50,8 @@ class Weight:
     format: Format
     read: Callable[[], NDArray[Any]] = field(repr=False)
     """Returns the tensor as `encode` lays it out. Nothing is kept, so a Device's own copy is the only one."""
+    identity: Callable[[], str] | None = field(default=None, repr=False)
+    """Returns a name for the tensor's content, under which a Device may cache what it makes of it."""
 
     @classmethod
     def of(cls, name: str, values: ArrayLike) -> "Weight":
@@ -55,10 +59,17 @@ class Weight:
         array = np.asarray(values, np.float32)
         return cls(name, array.shape, "f32", lambda: array)
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * _BLOCK_BYTES[self.format] // BLOCK
+
     def floats(self) -> Floats:
         return decode(self.read(), self.format)
 
     def converted(self, format: Format) -> "Weight":
         if format == self.format:
             return self
-        return replace(self, format=format, read=lambda: encode(self.floats(), format))
+        source = self.identity
+        identity = (lambda: f"{source()} {format}") if source else None
+        return replace(self, format=format, read=lambda: encode(self.floats(), format), identity=identity)

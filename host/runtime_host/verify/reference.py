@@ -126,7 +126,8 @@ class ReferenceDevice:
     def _store(self, op: spec.Store, keys: Floats, values: Floats, batch: Batch) -> None:
         for (segment, position), key, value in zip(_rows(batch), keys, values, strict=True):
             page = segment.extents[op.space.name].pages[position // PAGE_TOKENS]
-            self._pages[op.space][page, op.layer, position % PAGE_TOKENS] = key, value
+            rounded = spec.decode(spec.encode(np.stack([key, value]), op.space.format), op.space.format)
+            self._pages[op.space][page, op.layer, position % PAGE_TOKENS] = rounded
 
     def _attend(self, op: spec.Attend, query: Floats, segment: Segment, position: int) -> Floats:
         heads, size, extent = op.space.heads, op.space.head_size, segment.extents[op.space.name]
@@ -156,9 +157,8 @@ def _rows(batch: Batch) -> Iterator[tuple[Segment, int]]:
 
 
 def _page_layout(space: StateSpace) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """A KV page is [layer, position, key or value, column]."""
+    """A KV page is [layer, position, key or value, column]. Quantised ones are rounded, then kept as float32."""
     if isinstance(space, spec.RecurrentSpace):
         return (space.layers, space.width), np.dtype(np.float32)
-    if space.format not in spec.FLOAT_TYPES:
-        raise spec.LoadError(f"the reference backend cannot store keys and values as {space.format}")
-    return (space.layers, PAGE_TOKENS, 2, space.heads * space.head_size), spec.FLOAT_TYPES[space.format]
+    dtype = spec.FLOAT_TYPES.get(space.format, np.dtype(np.float32))
+    return (space.layers, PAGE_TOKENS, 2, space.heads * space.head_size), dtype

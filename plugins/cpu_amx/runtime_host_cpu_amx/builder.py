@@ -61,7 +61,7 @@ class Builder:
         for op in graph.ops:
             if isinstance(op, spec.Linear):
                 self._siblings[op.x, op.weight.format].append(op)
-        for op in graph.ops:
+        for op in graph.ops if self._inputs else spec.progress(graph.ops, "Compiling kernels"):
             self._add(op)
             if not isinstance(op, spec.Map):
                 self._done_with(op.sources)

@@ -29,10 +29,10 @@ class CpuDevice:
     formats: frozenset[Format] = frozenset({"f16", "bf16", "q8_0", "q4_0"})
 
     def __init__(self, threads: int | None = None, isa: Isa | None = None) -> None:
-        isa = isa or available()[0]
+        isa, threads = isa or available()[0], threads or available_threads()
         self.arithmetic_id = f"cpu_amx/{isa.name}/{source_digest()}"
-        self._shop = Workshop(isa)
-        self._team = Team(self._shop.compiler, Arena(), threads or available_threads())
+        self._shop = Workshop(isa, threads)
+        self._team = Team(self._shop.compiler, Arena(), threads)
 
     def free_bytes(self) -> int:
         return available_bytes()

@@ -18,6 +18,7 @@ class CpuProgram:
         self._feed = Feed(arena, most_rows, most_picks)
         self._builder = builder = Builder(shop, arena, self._feed, Buffers(arena, most_rows, most_picks))
         builder.build(graph)
+        shop.matrices.fill()
         self._outputs = [(name, builder.result(op), op.picked) for name, op in graph.outputs.items()]
         share = -(-builder.scratch_bytes // _SYSTEM_PAGE) * _SYSTEM_PAGE
         scratch = arena.array(share * team.threads, align=_SYSTEM_PAGE)

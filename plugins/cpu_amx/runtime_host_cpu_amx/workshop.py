@@ -9,8 +9,8 @@ from .pools import Pool
 
 
 class Workshop:
-    def __init__(self, isa: Isa) -> None:
-        self.isa, self.compiler, self.matrices = isa, Compiler(isa), Matrices(isa)
+    def __init__(self, isa: Isa, threads: int) -> None:
+        self.isa, self.compiler, self.matrices = isa, Compiler(isa), Matrices(isa, threads)
         self._pools: dict[StateSpace, Pool] = {}
 
     def pool(self, space: StateSpace) -> Pool:

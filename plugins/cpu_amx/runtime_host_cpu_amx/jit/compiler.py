@@ -1,9 +1,6 @@
 """Compiles kernels, and keeps their machine code on disk."""
 
 import hashlib
-import os
-import tempfile
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,8 +13,6 @@ from runtime_host import spec
 from .code import Code
 from .isa import Isa
 from .values import I64, Value
-
-_DIGEST = hashlib.sha256().digest_size
 
 
 class Kernel(Protocol):
@@ -63,19 +58,11 @@ class Compiler:
         return str(self._machine.emit_assembly(self._optimised(kernel, "kernel")))
 
     def _object_code(self, kernel: Kernel, name: str) -> bytes:
-        """A cached file is a checksum and the code. A damaged one is made again, and a cache that fails is done without."""
-        path = spec.cache_folder() / "cpu_amx" / source_digest() / name
-        with suppress(OSError):
-            stored = path.read_bytes()
-            if hashlib.sha256(stored[_DIGEST:]).digest() == stored[:_DIGEST]:
-                return stored[_DIGEST:]
-        code: bytes = self._machine.emit_object(self._optimised(kernel, name))
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-                file.write(hashlib.sha256(code).digest() + code)
-            os.replace(file.name, path)  # noqa: PTH105
-        return code
+        key = f"{source_digest()} {name}"
+        if (code := spec.cache_load("kernels", key)) is None:
+            code = self._machine.emit_object(self._optimised(kernel, name))
+            spec.cache_save("kernels", key, code)
+        return bytes(code)
 
     def _optimised(self, kernel: Kernel, name: str) -> Any:
         module = ir.Module()

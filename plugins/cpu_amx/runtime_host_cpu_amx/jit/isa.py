@@ -58,4 +58,4 @@ def _may_use_tiles() -> bool:
     """Linux kills a process that touches the tile registers without having asked. The answer covers all its threads."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
     arguments = map(ctypes.c_long, (arch_prctl, request_permission, tile_data))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*arguments) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*arguments)

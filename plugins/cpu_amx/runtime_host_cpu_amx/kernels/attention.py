@@ -78,6 +78,7 @@ class _Task:
     def __init__(self, kernel: Attention, k: Code, a: Attention.Arguments, task: Value, scratch: Value) -> None:
         self.kernel, self.k, self.a, self.heads, self.group = kernel, k, a, kernel.heads, kernel.group
         self.keys, self.values = self.heads.forms(k.isa)
+        self.page_bytes: Value = a.page_bytes
         self.layout, self.half, height = (
             Partials(self.heads.size),
             self.heads.head_bytes(k.isa) // 2,
@@ -85,7 +86,9 @@ class _Task:
         )
         self.scores, self.weights, self.fresh = (scratch + part * height * SPAN * 4 for part in range(3))
         self.queries = self.fresh + height * self.layout.bytes
-        count, self.stored = k.load(I64, a.item_count), k.load(I64, a.pool) + a.layer
+        self.partials: Value = a.partials
+        self.stored: Value = k.load(I64, a.pool) + a.layer
+        count = k.load(I64, a.item_count)
         self.head, self.item = task // count, k.record(Item, a.items, task % count)
         following = k.record(Item, a.items, (task + 1) % count)
         self.next_task = _Span(following.table + following.first_span * (SPAN_PAGES * WORD), (task + 1) // count)
@@ -172,16 +175,14 @@ class _Task:
                 tile.store(self.fresh + block * (BLOCK * 4), self.layout.bytes)
 
     def _page(self, span: _Span, index: Value) -> Value:
-        return (
-            self.stored + self.k.load(I64, span.table + index * WORD) * self.a.page_bytes + span.head * (2 * self.half)
-        )
+        return self.stored + self.k.load(I64, span.table + index * WORD) * self.page_bytes + span.head * (2 * self.half)
 
     def _query_head(self, line: Value) -> Value:
         return self.head * self.group + line % self.group
 
     def _partial(self, line: Value) -> Value:
-        slot = line // self.group + self.item.slot
-        return (slot * (self.heads.count * self.group) + self._query_head(line)) * self.layout.bytes + self.a.partials
+        slot: Value = line // self.group + self.item.slot
+        return self.partials + (slot * (self.heads.count * self.group) + self._query_head(line)) * self.layout.bytes
 
     def _scores_at(self, line: Value, index: Value) -> Value:
         return self.scores + (line * SPAN + index * PAGE_TOKENS) * 4

@@ -1,0 +1,60 @@
+"""Files that can be made again: compiled kernels, quantised weights and digests.
+
+A file is a version tag, a checksum and the content. It appears whole or not at all, so processes can share the cache.
+One that is damaged or of another version counts as absent, and a cache that cannot be written is done without.
+"""
+
+import os
+import tempfile
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+import xxhash
+
+_TAG = b"RHCACHE1"
+_HEADER = len(_TAG) + xxhash.xxh3_128().digest_size
+_UNUSED_SECONDS = 30 * 24 * 3600
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("RUNTIME_HOST_HOME")
+    return Path(home, "cache") if home else platformdirs.user_cache_path("runtime-host")
+
+
+def cache_load(kind: str, key: str, into: memoryview | None = None) -> bytes | memoryview | None:
+    """What was saved under this key, or None. Given `into`, it must fit exactly, and a failure may leave a mess there."""
+    with suppress(OSError), _path(kind, key).open("rb") as file:
+        header = file.read(_HEADER)
+        content = file.read() if into is None else into[: file.readinto(into)]
+        if header == _TAG + xxhash.xxh3_128_digest(content) and (into is None or len(content) == len(into)):
+            with suppress(OSError):
+                os.utime(file.fileno())
+            return content
+    return None
+
+
+def cache_save(kind: str, key: str, content: bytes | memoryview) -> None:
+    """The key must name everything that decides the content."""
+    path = _path(kind, key)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _prune(path.parent)
+        with tempfile.NamedTemporaryFile(dir=path.parent) as file:  # Closing removes it, if it has not been moved.
+            file.writelines((_TAG, xxhash.xxh3_128_digest(content), content))
+            file.flush()
+            Path(file.name).replace(path)
+
+
+def _path(kind: str, key: str) -> Path:
+    return cache_folder() / kind / f"{xxhash.xxh3_128_hexdigest(key.encode(errors='surrogateescape'))}.bin"
+
+
+@cache
+def _prune(folder: Path) -> None:
+    for file in folder.iterdir():
+        with suppress(OSError):
+            if file.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+                file.unlink()
