@@ -111,4 +111,4 @@ def test_bench_reports_speeds_and_the_share_of_bandwidth():
 
 
 def test_a_draft_that_the_backend_cannot_run_is_refused(folder):
-    assert "Cannot use --draft" in failure("run", folder, "hi", "--draft", "lookup")
+    assert "Cannot use --draft" in command("run", folder, "hi", "--draft", "lookup").stderr

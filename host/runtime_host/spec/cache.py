@@ -25,7 +25,7 @@ def cache_folder() -> Path:
 
 
 def cache_load(kind: str, key: str, into: memoryview | None = None) -> bytes | memoryview | None:
-    """What was saved under this key, or None. Given `into`, it must fit exactly, and a failure may leave a mess there."""
+    """What was saved under this key, or None. It must fit `into` exactly, and a failure may leave a mess there."""
     with suppress(OSError), _path(kind, key).open("rb") as file:
         header = file.read(_HEADER)
         content = file.read() if into is None else into[: file.readinto(into)]
