@@ -13,6 +13,7 @@ from support.text_models import user
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 VALID = {"model": "m", "messages": user("hi"), "prompt": "hi", "tokens": [5], "max_tokens": 2}
+TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 
@@ -45,9 +46,16 @@ def refusal(server, *request, status=400, **options):
         (CHAT, "stream", "yes"),
         (CHAT, "stream_options", {"include_usage": 2}),
         (CHAT, "chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
-        (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
+        *[(CHAT, "tools", value) for value in (5, [{"type": "custom"}], [TOOL, TOOL], [{"function": {"name": "a b"}}])],
+        *[(CHAT, "tool_choice", value) for value in ("any", TOOL, {"type": "allowed_tools"})],
+        *[(CHAT, "response_format", value) for value in ("json", {"type": "json_schema"}, {"type": "structural_tag"})],
+        *[(CHAT, "structured_outputs", value) for value in (5, {"grammar": "a"}, {"regex": "a", "choice": ["a"]})],
+        *[(CHAT, "guided_json", value) for value in ("{", "[]", {"type": "array", "uniqueItems": True})],
+        *[(COMPLETIONS, "guided_regex", value) for value in (5, "(")],
+        (COMPLETIONS, "guided_choice", []),
+        (COMPLETIONS, "tools", [TOOL]),
+        (CHAT, "reasoning_effort", 5),
         (CHAT, "tool_choice", "required"),
-        (CHAT, "response_format", {"type": "json_object"}),
         (CHAT, "priority", 1),
         (CHAT, "steering", {"calm": 1}),
         (COMPLETIONS, "prompt", ["a"] * 129),
@@ -125,6 +133,7 @@ def test_unknown_fields_nulls_and_options_that_ask_for_nothing_are_accepted(serv
 
 
 FIELDS = [*SHARED - {"cache_salt"}, "messages", "prompt", "tokens", "echo", "logprobs", "chat_template_kwargs"]
+FIELDS += ["tools", "tool_choice", "response_format", "structured_outputs", "guided_json", "guided_choice"]
 KEYS = st.sampled_from(["role", "content", "type", "text", "tool_calls", "function", "name", "arguments", "5", "self"])
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.sampled_from(["user", "assistant"])
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner), max_leaves=6)

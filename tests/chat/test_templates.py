@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -8,6 +9,7 @@ from runtime_host.chat.controls import Controls
 from runtime_host.chat.template import Template, read_template
 from runtime_host.chat.vocabulary import load_tokenizer
 from runtime_host.spec import LoadError
+from support.formats import CONTROL, TAG
 from support.servers import SHARED_DATA
 from support.text_models import SPECIAL, TEMPLATE, byte_level, save_text_model, sentencepiece, user
 
@@ -24,8 +26,6 @@ SOURCES = [
     *(pytest.param(source, id=name) for name, source in OWN.items()),
     *([pytest.param(file.read_text("utf-8"), id=file.stem) for file in PUBLISHED] or [ABSENT]),
 ]
-CONTROL = re.compile(r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]')
-TAG = re.compile(r"</?(?:think|tool_call|tool_response)>")
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": {"city": "Größe <5 & 'x'"}}}
 
 
@@ -44,6 +44,15 @@ def conversation(said="hi", result="sunny"):
     ]
 
 
+def in_words(message):
+    """A message as a template that knows no tools is given it."""
+    if "tool_calls" in message:
+        return turn("assistant", f"<tool_call>\n{json.dumps(CALL['function'], ensure_ascii=False)}\n</tool_call>")
+    if message["role"] == "tool":
+        return turn("user", f"<tool_response>\n{message['content']}\n</tool_response>")
+    return message
+
+
 class Chat:
     """A template, with a tokenizer that has the control tokens which it writes."""
 
@@ -55,13 +64,15 @@ class Chat:
         self.template = Template(self.tokenizer, source)
 
     def ids(self, messages, **variables):
-        parsed = Request.parse({"messages": messages}).messages
-        return self.template.controls.encode(self.template.render(parsed, variables))
+        request = Request.parse({"messages": messages, "chat_template_kwargs": variables})
+        return self.template.controls.encode(self.template.render(request))
 
     def text(self, messages, **variables):
         return self.tokenizer.decode(self.ids(messages, **variables))
 
     def reference(self, messages, **variables):
+        if not re.search(r"\btool_calls\b", self.tokenizer.chat_template):
+            messages = [in_words(message) for message in messages]
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, **variables)["input_ids"]
 
     def controls(self, ids):

@@ -34,9 +34,10 @@ def test_stops_hold_back_only_what_may_start_one(pieces, strings):
         text, stopped = stops.add(piece)
         shown, seen = shown + text, seen + piece
         starts = [seen.find(string) for string in strings if string in seen]
-        assert stopped == bool(starts)
+        assert bool(stopped) == bool(starts)
         if stopped:
             assert shown == seen[: min(starts)]
+            assert stopped in strings and seen.startswith(shown + stopped)
             return
         assert shown + stops.held == seen
         assert not stops.held or any(string.startswith(stops.held) for string in strings)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from runtime_host.chat import Choice, Logprob, Usage
+from runtime_host.chat import CallPiece, Choice, Logprob, Usage
 
 from .http import Json
 
@@ -28,6 +28,7 @@ def usage_json(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 
@@ -52,6 +53,30 @@ def _chat_choice(choice: Choice, key: str, message: Json) -> Json:
         content = [_chat_token(at) | {"top_logprobs": [*map(_chat_token, at.alternatives)]} for at in choice.logprobs]
         logprobs = {"content": content, "refusal": None}
     return {"index": choice.index, key: message, "logprobs": logprobs, "finish_reason": choice.finish_reason}
+
+
+def _call(call: CallPiece) -> Json:
+    if call.name is None:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _message(choice: Choice) -> Json:
+    message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
+    if choice.reasoning:
+        message["reasoning_content"] = choice.reasoning
+    if choice.calls:
+        message |= {"content": choice.text or None, "tool_calls": [*map(_call, choice.calls)]}
+    return message
+
+
+def _delta(choice: Choice) -> Json:
+    delta: Json = {"reasoning_content": choice.reasoning} if choice.reasoning else {}
+    if choice.text:
+        delta["content"] = choice.text
+    if choice.calls:
+        delta["tool_calls"] = [{"index": call.index} | _call(call) for call in choice.calls]
+    return delta
 
 
 def _likeliest(entry: Logprob) -> Json | None:
@@ -80,10 +105,8 @@ CHAT = Shape(
     "chatcmpl",
     "chat.completion",
     "chat.completion.chunk",
-    whole=lambda choice: _chat_choice(
-        choice, "message", {"role": "assistant", "content": choice.text, "refusal": None}
-    ),
-    chunk=lambda choice: _chat_choice(choice, "delta", {"content": choice.text} if choice.text else {}),
+    whole=lambda choice: _chat_choice(choice, "message", _message(choice)),
+    chunk=lambda choice: _chat_choice(choice, "delta", _delta(choice)),
     opening=lambda index: _chat_choice(Choice(index), "delta", {"role": "assistant", "content": ""}),
 )
 COMPLETION = Shape("cmpl", "text_completion", "text_completion", whole=_text_choice, chunk=_text_choice)

@@ -1,25 +1,25 @@
 """OpenAI's chat and completion bodies, as the internal request."""
 
+from typing import Literal
+
 from pydantic import Field
 
-from runtime_host.chat import Alternatives, Checked, Request, RequestError
+from runtime_host.chat import Alternatives, Checked, NamedTool, Request, RequestError, Tool
 
 from .http import Json
+from .openai_constraints import constraint_of
 
-SHARED = Request.model_fields.keys() - {"messages", "chat_template_kwargs", "prompt", "echo", "logprobs"}
+TRANSLATED = {"messages", "chat_template_kwargs", "prompt", "echo", "logprobs", "tools", "tool_choice", "constraint"}
+SHARED = Request.model_fields.keys() - TRANSLATED
 """The fields that both routes pass on unchanged."""
 
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "audio": (),
     "moderation": (),
     "web_search_options": (),
-    "reasoning_effort": (),
     "verbosity": ("medium",),
     "suffix": ("",),
     "best_of": (1,),
@@ -34,10 +34,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "truncate_prompt_tokens": (),
     "grammar": ("",),
     "json_schema": (),
-    "structured_outputs": ({},),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
+    "guided_whitespace_pattern": (),
     "guided_grammar": (),
 }
 """Options that would change the reply and cannot be honoured, each with its values that ask for nothing."""
@@ -57,6 +54,15 @@ class ChatFields(Checked):
     top_logprobs: Alternatives = 0
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
+
+
+class FunctionTool(Checked):
+    type: Literal["function"] = "function"
+    function: Tool
+
+
+class ToolFields(Checked):
+    tools: list[FunctionTool] = Field([], fail_fast=True)
 
 
 def chat_request(body: Json) -> Request:
@@ -82,7 +88,21 @@ def _request(body: Json, source: str, **own: object) -> Request:
     _refuse(body, UNSUPPORTED)
     if body.get(source) is None:
         raise RequestError(f"The {source} field is required.", source)
+    own |= {
+        "tools": [tool.function for tool in ToolFields.parse(body).tools],
+        "tool_choice": _tool_choice(body.get("tool_choice")),
+        "constraint": constraint_of(body),
+    }
     return Request.parse({name: body[name] for name in (source, *SHARED) if name in body} | own)
+
+
+def _tool_choice(choice: object) -> object:
+    match choice:
+        case None | "auto" | "none" | "required":
+            return choice
+        case {"type": "function", "function": {"name": str(name)}}:
+            return NamedTool(name=name)
+    raise RequestError("tool_choice should be auto, none, required or a named function.", "tool_choice")
 
 
 def _refuse(body: Json, options: dict[str, tuple[object, ...]]) -> None:

@@ -1,6 +1,8 @@
 """The routes that belong to no protocol."""
 
 import asyncio
+import ctypes
+import sys
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
@@ -12,6 +14,8 @@ from .http import find_model, json_response, read_body
 from .openai_requests import chat_request
 
 router = APIRouter()
+
+MANY_TOKENS = 50_000
 
 
 class Text(Checked):
@@ -41,7 +45,11 @@ async def tokenize(http: HttpRequest) -> Response:
         tokens = await asyncio.to_thread(model.tokenize_chat, chat_request(body))
     else:
         raise RequestError("Give either prompt or messages, not both.", "prompt")
-    return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": model.info.context})
+    response = json_response({"tokens": tokens, "count": len(tokens), "max_model_len": model.info.context})
+    if len(tokens) > MANY_TOKENS:
+        tokens.clear()
+        await asyncio.to_thread(_return_memory)
+    return response
 
 
 @router.post("/detokenize")
@@ -52,3 +60,9 @@ async def detokenize(http: HttpRequest) -> Response:
     model.check_tokens(tokens, "tokens")
     detokenizer = Detokenizer(model.vocabulary, show_special=True)
     return json_response({"prompt": await asyncio.to_thread(detokenizer.whole, tokens)})
+
+
+def _return_memory() -> None:
+    """Tokenising takes hundreds of bytes a token in small blocks, which glibc keeps once they are freed."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -10,6 +10,7 @@ import re
 import secrets
 from functools import cached_property
 from itertools import groupby
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -39,6 +40,14 @@ class Controls:
 
     def defuse(self, text: str) -> str:
         return self._start.sub(rf"\g<0>{self._mark}", text)
+
+    def defuse_all(self, value: Any) -> Any:
+        """Every string and key in a JSON value."""
+        if isinstance(value, dict):
+            return {self.defuse_all(key): self.defuse_all(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.defuse_all(item) for item in value]
+        return self.defuse(value) if isinstance(value, str) else value
 
     def mend(self, text: str) -> str:
         return text.replace(self._mark, "")

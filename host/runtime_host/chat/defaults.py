@@ -7,7 +7,8 @@ from typing import Any
 from runtime_host.routing import explain
 from runtime_host.spec import LoadError, Sampling
 
-from .request import Checked, Request, RequestError
+from .checked import Checked, RequestError
+from .request import Request
 
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 

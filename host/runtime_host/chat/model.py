@@ -10,8 +10,13 @@ from pathlib import Path
 from runtime_host.serving import Worker
 from runtime_host.spec import Generation, Sampling
 
+from .checked import RequestError
 from .defaults import default_sampling, end_tokens, sampling_fields
-from .request import Request, RequestError
+from .formats.grammar import reply_grammar
+from .formats.layout import Layout
+from .grammars import Grammars
+from .planning import grammar_need, plan_reply
+from .request import Request
 from .stream import Stream
 from .template import Template, read_template
 from .vocabulary import Detokenizer, Vocabulary, encode, load_tokenizer
@@ -35,29 +40,36 @@ class Model:
         self._template = Template(tokenizer, source) if source else None
         self._sampling = default_sampling(folder)
         self._end_tokens = end_tokens(folder, tokenizer.eos_token_id)
+        self._grammars = Grammars(worker, tokenizer.backend_tokenizer, self._end_tokens)
         self.backend, self.info, self.strategy = worker.wait()
 
     async def start(self, request: Request) -> Stream:
         """Submit a request, or raise RequestError before anything has run."""
-        return Stream(self.worker, await asyncio.to_thread(self._prepare, request))
+        prompts, generation, layout, grammar = await asyncio.to_thread(self._prepare, request)
+        if grammar:
+            param = request.constraint.param if request.constraint else "tools"
+            generation = replace(generation, grammar=await self._grammars.handle(grammar, param))
+        writers = []
+        for index, (prompt, choice) in enumerate(product(prompts, range(request.n))):
+            limit = min(generation.max_tokens, self.info.context - len(prompt.tokens))
+            own = replace(generation, max_tokens=limit, choice=choice)
+            writers.append(Writer(index, prompt, own, request.stop, self.vocabulary, layout))
+        return Stream(self.worker, writers)
 
     def tokenize_chat(self, request: Request) -> list[int]:
-        if self._template is None:
-            message = "This model has no chat template. Give one with --chat-template, or ask for a completion."
-            raise RequestError(message, "messages")
-        text = self._template.render(request.messages, request.chat_template_kwargs)
-        self._check_size(self._template.controls.mend(text), "messages")
-        return self._template.controls.encode(text)
+        return self._chat(request)[1]
 
     def check_tokens(self, tokens: Collection[int], param: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.info.vocabulary:
             raise RequestError(f"Token ids in {param} must be from 0 to {self.info.vocabulary - 1}.", param)
 
-    def _prepare(self, request: Request) -> list[Writer]:
+    def _prepare(self, request: Request) -> tuple[list[Prompt], Generation, Layout | None, str | None]:
+        """The prompts, how to generate, what the reply may hold, and its grammar."""
         generation = self._generation(request)
         self._check_capabilities(request, generation.sampling)
         param = "messages" if request.messages else "prompt"
-        prompts = [Prompt(self.tokenize_chat(request))] if request.messages else []
+        text, tokens = self._chat(request) if request.messages else ("", [])
+        prompts = [Prompt(tokens)] if request.messages else []
         prompts += [self._continuation(given, request.echo) for given in request.prompt]
         if not prompts or not all(prompt.tokens for prompt in prompts):
             raise RequestError("The prompt is empty.", param)
@@ -65,12 +77,17 @@ class Model:
             self.check_tokens(prompt.tokens, param)
             if len(prompt.tokens) + min(generation.max_tokens, 1) > self.info.context:
                 raise self._too_long(str(len(prompt.tokens)), param)
-        writers = []
-        for index, (prompt, choice) in enumerate(product(prompts, range(request.n))):
-            limit = min(generation.max_tokens, self.info.context - len(prompt.tokens))
-            own = replace(generation, max_tokens=limit, choice=choice)
-            writers.append(Writer(index, prompt, own, request.stop, self.vocabulary))
-        return writers
+        layout = plan_reply(request, self._template if request.messages else None, text, self.vocabulary)
+        held = (request.tools or request.constraint) and self.info.capability("grammars") is True
+        return prompts, generation, layout, reply_grammar(layout) if layout and held else None
+
+    def _chat(self, request: Request) -> tuple[str, list[int]]:
+        if self._template is None:
+            message = "This model has no chat template. Give one with --chat-template, or ask for a completion."
+            raise RequestError(message, "messages")
+        text = self._template.render(request)
+        self._check_size(self._template.controls.mend(text), "messages")
+        return text, self._template.controls.encode(text)
 
     def _continuation(self, given: str | list[int], echo: bool) -> Prompt:
         if isinstance(given, str):
@@ -115,6 +132,7 @@ class Model:
             ("repetition_penalty", "penalties", sampling.repetition_penalty != 1),
             ("frequency_penalty", "penalties", sampling.frequency_penalty),
             ("presence_penalty", "penalties", sampling.presence_penalty),
+            (held := grammar_need(request), "grammars", held),
         ):
             if used and (reason := self.info.capability(capability)) is not True:
                 raise RequestError(reason, param, "unsupported_parameter")

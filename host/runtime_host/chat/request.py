@@ -1,17 +1,17 @@
 """The request that every protocol becomes, with the checks that need no model."""
 
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic_core import from_json
 
 from runtime_host.spec import MOST_ALTERNATIVES
 
-from .checked import Checked as Checked
+from .checked import Checked
 from .checked import RequestError as RequestError
-from .constraints import Constraint
+from .constraints import Constraint, StructuralTags
 
 MOST_CHOICES = 128
 MOST_MESSAGES = 10_000
@@ -30,7 +30,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 class Tool(Checked):
     name: str = Field(pattern=r"^[\w.:/-]+$", max_length=256)
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: dict[str, JsonValue] | None = None
     """A JSON schema of the arguments. None is a function that takes none."""
     strict: bool = False
     """Refuse a schema that cannot be enforced in full, rather than enforce what can be."""
@@ -47,9 +47,10 @@ class Function(Checked):
     @field_validator("arguments")
     @classmethod
     def _as_templates_expect(cls, arguments: Any) -> Any:
-        with suppress(TypeError, ValueError, RecursionError):
-            return json.loads(arguments or "{}")
-        return arguments
+        """Always a mapping. Arguments that are cut off, or are no object, are kept as one value."""
+        with suppress(TypeError, ValueError):
+            arguments = from_json(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+        return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
 class ToolCall(Checked):
@@ -77,6 +78,8 @@ class Message(Checked):
             content = "\n".join(text for text in texts if role != "system" or not text.startswith(BILLING_HEADER))
         if content is None and role == "assistant":
             content = ""
+        if isinstance(reasoning := fields.get("reasoning"), str) and not fields.get("reasoning_content"):
+            fields = {**fields, "reasoning_content": reasoning}
         return {**fields, "content": content, "tool_calls": fields.get("tool_calls") or None}
 
 
@@ -95,7 +98,7 @@ class Request(Checked):
     model_config = ConfigDict(extra="forbid")
 
     messages: list[Message] = Field([], min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field({})
     prompt: list[str | TokenIds] = Field([], max_length=MOST_CHOICES)
     echo: bool = False
 
@@ -147,4 +150,20 @@ class Request(Checked):
     def _bound_choices(self) -> Self:
         if len(self.prompt) * self.n > MOST_CHOICES:
             raise RequestError(f"The number of prompts times n may be at most {MOST_CHOICES}.", "n")
+        return self
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        names, choice = {tool.name for tool in self.tools}, self.tool_choice
+        if len(names) < len(self.tools):
+            raise RequestError("Each of the tools needs a name of its own.", "tools")
+        if isinstance(choice, NamedTool) and choice.name not in names:
+            raise RequestError(f"tool_choice names {choice.name[:200]!r}, which is not among the tools.", "tool_choice")
+        if choice == "required" and not names:
+            raise RequestError("A tool_choice of required needs tools.", "tool_choice")
+        if names and isinstance(self.constraint, StructuralTags):
+            raise RequestError("Structural tags cannot be combined with tools.", "tools")
+        for name in ("tools", "reasoning_effort") if self.prompt else ():
+            if getattr(self, name):
+                raise RequestError(f"A completion takes no {name}. Send messages instead.", name)
         return self

@@ -13,7 +13,7 @@ from .writer import Writer
 
 
 class Stream:
-    """Iterate for all that is new, as one Choice for each reply that has grown; or await `whole`. Always `close` it."""
+    """Iterate for all that is new, as Choices of the replies that have grown; or await `whole`. Always `close` it."""
 
     def __init__(self, worker: Worker, writers: Sequence[Writer]) -> None:
         self.choices = len(writers)
@@ -36,6 +36,7 @@ class Stream:
         usage = Usage()
         for job_id, writer in self._writers.items():
             usage.completion_tokens += writer.tokens
+            usage.reasoning_tokens += writer.reasoning_tokens
             if writer.generation.choice == 0:
                 usage.prompt_tokens += len(writer.prompt.tokens)
                 usage.cached_tokens += self._cached.get(job_id, 0)
@@ -50,7 +51,7 @@ class Stream:
             self._news.clear()
         grown, self._grown = self._grown, {}
         if grown or self._running:
-            return [writer.take() for writer in grown.values()]
+            return [choice for writer in grown.values() for choice in writer.take()]
         if self._failure:
             raise Unavailable(self._failure)
         raise StopAsyncIteration
@@ -59,7 +60,7 @@ class Stream:
         await self._ended.wait()
         if self._failure:
             raise Unavailable(self._failure)
-        return Reply([writer.take() for writer in self._writers.values()], self.usage)
+        return Reply([writer.take(merged=True)[0] for writer in self._writers.values()], self.usage)
 
     def wake(self) -> None:
         """Make the iteration yield now, if only an empty list."""
@@ -81,11 +82,10 @@ class Stream:
         if scores:
             writer.score(scores)
         writer.write(tokens, finish)
-        unread = writer.unread
-        if unread.text or unread.logprobs or unread.finish_reason:
+        if writer.has_news:
             self._grown[job_id] = writer
             self._news.set()
-        if unread.finish_reason:
+        if writer.finish_reason:
             self._end([job_id])
 
     def _end(self, job_ids: list[int]) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,15 @@ from jinja2 import TemplateSyntaxError
 from runtime_host.routing import explain
 from runtime_host.spec import LoadError
 
+from .checked import RequestError
 from .controls import Controls
-from .request import Message, RequestError
+from .formats.catalogue import thinking_of
+from .formats.history import GENERIC_TAGS, History, Turn
+from .request import Message, Request, Tool
 
 SYSTEM_ROLES = ("system", "developer")
 UNTRUSTED_ROLES = ("user", "tool")
 PROBE = "Mind the gap"
-
-Turn = dict[str, Any]
 
 
 def read_template(file: Path) -> str:
@@ -31,30 +33,58 @@ def read_template(file: Path) -> str:
     return source
 
 
+def _effort_variables(effort: str | None) -> dict[str, Any]:
+    if effort == "none":
+        return {"enable_thinking": False}
+    return {"enable_thinking": True, "reasoning_effort": effort} if effort else {}
+
+
 class Template:
     """Renders through transformers, so that its dialect of Jinja and its sandbox apply."""
 
     def __init__(self, tokenizer: Any, source: str) -> None:
         self._tokenizer, self._source = tokenizer, source
-        self.controls = Controls(tokenizer.backend_tokenizer, source)
+        self.controls = Controls(tokenizer.backend_tokenizer, source + GENERIC_TAGS)
+        self.thinking = thinking_of(source)
         self._reserved = {"messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
         self._leading_system = self._shows_system("system", "user")
         self._later_system = self._shows_system("user", "assistant", "system", "user")
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    @cached_property
+    def history(self) -> History:
+        return History(partial(self._apply, {}), self._tokenizer.get_added_vocab())
+
+    def render(self, request: Request) -> str:
         """The prompt's text, for `controls.encode`."""
-        if clash := self._reserved.intersection(variables):
+        if clash := self._reserved.intersection(request.chat_template_kwargs):
             raise RequestError(f"chat_template_kwargs may not set {min(clash)}.", "chat_template_kwargs")
+        variables = _effort_variables(request.reasoning_effort) | request.chat_template_kwargs
+        apply = partial(self._apply, variables)
         try:
-            return self._apply(self._turns(messages), variables)
+            tools = [self._described(tool) for tool in request.tools if request.tool_choice != "none"]
+            if tools or any(message.tool_calls or message.role == "tool" for message in request.messages):
+                turns = self._turns(request.messages, self.history.instructions(tools))
+                text = self.history.render(turns, tools, apply)
+            else:
+                text = apply(self._turns(request.messages))
         except Exception as error:
             reason = self.controls.mend(explain(error))
             raise RequestError(f"The chat template refused these messages: {reason}", "messages") from error
+        if self.thinking and variables.get("enable_thinking") is False and self.thinking.left_open(text):
+            return text + self.thinking.close + self.thinking.gap  # This template has no switch.
+        return text
 
-    def _turns(self, messages: Sequence[Message]) -> list[Turn]:
+    def _described(self, tool: Tool) -> Turn:
+        """Templates expect every field."""
+        parameters = tool.parameters or {"type": "object", "properties": {}}
+        function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+        return {"type": "function", "function": self.controls.defuse_all(function)}
+
+    def _turns(self, messages: Sequence[Message], instructions: Sequence[str] = ()) -> list[Turn]:
         """Merge the leading system messages. Later ones stay in place, as a user's text if the template needs that."""
         leading = [message.content for message in takewhile(lambda each: each.role in SYSTEM_ROLES, messages)]
-        merged = [Message(role="system", content="\n\n".join(leading))] if leading else []
+        system = [*leading, *instructions]
+        merged = [Message(role="system", content="\n\n".join(system))] if system else []
         turns: list[Turn] = []
         after_recast = False
         for message in [*merged, *messages[len(leading) :]]:
@@ -65,6 +95,8 @@ class Template:
             elif message.role in UNTRUSTED_ROLES:
                 turn |= {key: self.controls.defuse(text) for key, text in turn.items() if isinstance(text, str)}
                 turn["role"] = message.role
+            if message.tool_calls:
+                turn["tool_calls"] = self.controls.defuse_all(turn["tool_calls"])
             if (recast or after_recast) and turns and turns[-1]["role"] == turn["role"] == "user":
                 turns[-1]["content"] += "\n\n" + turn["content"]
             else:
@@ -72,9 +104,9 @@ class Template:
             after_recast = recast
         return turns
 
-    def _apply(self, turns: list[Turn], variables: Mapping[str, Any]) -> str:
+    def _apply(self, variables: Mapping[str, Any], turns: list[Turn], tools: list[Turn] | None = None) -> str:
         text: str = self._tokenizer.apply_chat_template(
-            turns, chat_template=self._source, add_generation_prompt=True, tokenize=False, **variables
+            turns, tools, chat_template=self._source, add_generation_prompt=True, tokenize=False, **variables
         )
         return text
 
@@ -82,7 +114,7 @@ class Template:
         """Some templates refuse a system message in this place, and some drop it."""
         turns = [{"role": role, "content": PROBE if role == "system" else "Hi"} for role in roles]
         try:
-            return PROBE in self._apply(turns, {})
+            return PROBE in self._apply({}, turns)
         except TemplateSyntaxError as error:
             raise LoadError(f"Line {error.lineno} of the chat template is invalid: {error.message}") from error
         except Exception:

@@ -12,9 +12,10 @@ from tokenizers import Encoding, Tokenizer
 from runtime_host.routing import explain
 from runtime_host.spec import LoadError
 
-from .request import RequestError
+from .checked import RequestError
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+TAG = re.compile(r"<.+>|\[.+\]")
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTE_OF_LETTER = {chr(byte): byte for byte in PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)).difference(PRINTABLE)))
@@ -52,6 +53,10 @@ class Vocabulary:
         self.tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.special = {token: entry.content for token, entry in added.items() if entry.special}
+        self.tags = {
+            entry.content: token for token, entry in added.items() if entry.special or TAG.fullmatch(entry.content)
+        }
+        """The added tokens that may be a format's markers."""
         self.piece = cache(self._piece)
         self._anchor = self.encode("a")
 

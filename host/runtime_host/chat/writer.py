@@ -1,4 +1,4 @@
-"""Turn one job's tokens into one choice's text."""
+"""Turn one job's tokens into one choice's reasoning, text and calls."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,10 @@ from typing import NamedTuple
 from runtime_host.serving import Token
 from runtime_host.spec import Finish, Generation
 
+from .draft import Draft
 from .events import Choice, Logprob
+from .formats.layout import Layout
+from .formats.parser import Parser
 from .stops import Stops
 from .vocabulary import Detokenizer, Vocabulary
 
@@ -25,25 +28,48 @@ class Prompt(NamedTuple):
 
 class Writer:
     def __init__(
-        self, index: int, prompt: Prompt, generation: Generation, stops: Sequence[str], vocabulary: Vocabulary
+        self,
+        index: int,
+        prompt: Prompt,
+        generation: Generation,
+        stops: Sequence[str],
+        vocabulary: Vocabulary,
+        layout: Layout | None = None,
     ) -> None:
         self.prompt, self.generation = prompt, generation
-        self.unread = Choice(index, prompt.echo)
-        self.tokens = 0
+        self.tokens = self.reasoning_tokens = 0
         """How many it has used: none after the one that completed a stop string."""
-        self._piece = vocabulary.piece
-        self._stops = Stops(stops)
+        self.finish_reason: str | None = None
+        self._vocabulary, self._piece = vocabulary, vocabulary.piece
+        self._index, self._draft = index, Draft(index)
+        self._plain: list[str] = []
+        """Text that needs no parser skips the draft."""
+        self._logprobs: list[Logprob] = []
+        self._parser = layout and Parser(layout, self._draft)
+        self._add = self._parser.feed if self._parser else self._plain.append
+        self._marks = layout.markers.by_token if layout else {}
+        self._stop_strings = {
+            form: stop for stop in stops for form in (stop, layout.markers.mark(stop) if layout else stop)
+        }
+        self._stops = Stops(list(self._stop_strings))
+        self._stop_sequence: str | None = None
         self._length = len(prompt.echo)
         self._scored = 0
         self._detokenizer = Detokenizer(vocabulary)
         for token in prompt.tokens[-LEAD_IN:] if prompt.continued else ():
             self._detokenizer.add(token)
+        if prompt.echo:
+            (self._draft.add_text if layout else self._plain.append)(prompt.echo)
         if self.scores_prompt:
             self.score([(prompt.tokens[0], None, ())])
 
     @property
     def scores_prompt(self) -> bool:
         return bool(self.prompt.offsets) and self.generation.alternatives is not None
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._plain or self._logprobs or self.finish_reason or self._draft)
 
     def score(self, scores: Sequence[Token]) -> None:
         for token in scores:
@@ -52,29 +78,57 @@ class Writer:
 
     def write(self, tokens: Sequence[Token], finish: str | None) -> None:
         """Tokens are taken one at a time, so that nothing depends on how ticks grouped them."""
-        for token in tokens:
+        for drawn in tokens:
+            token = drawn[0]
             self.tokens += 1
             if self.generation.alternatives is not None:
-                self._report(token, self._length)
-            if token[0] not in self.generation.stop_tokens and self._show(self._detokenizer.add(token[0])):
+                self._report(drawn, self._length)
+            if token in self.generation.stop_tokens:
+                self._stop_sequence = self._stop_strings.get(self._vocabulary.special.get(token, "")) or None
+                continue
+            if self._parser:
+                self._parse(token, self._parser)
+            else:
+                self._show(self._detokenizer.add(token))
+            if self.finish_reason:
                 return
-        if finish and not self._show(self._detokenizer.flush()):
-            self.unread.text += self._stops.held
-            self.unread.finish_reason = finish
+        if finish:
+            self._show(self._detokenizer.flush())
+            if not self.finish_reason:
+                self._end(finish, self._stops.held)
 
-    def take(self) -> Choice:
-        choice, self.unread = self.unread, Choice(self.unread.index)
-        return choice
+    def take(self, merged: bool = False) -> list[Choice]:
+        """What is new: one Choice if `merged`, else as many as keep the model's order."""
+        choices = self._draft.take(merged) if self._parser else [Choice(self._index, "".join(self._plain))]
+        self._plain.clear()
+        last = choices[-1]
+        last.logprobs, self._logprobs = self._logprobs, []
+        last.finish_reason, last.stop_sequence = self.finish_reason, self._stop_sequence
+        return choices
 
-    def _show(self, text: str) -> bool:
+    def _parse(self, token: int, parser: Parser) -> None:
+        was_thinking, mark = parser.thinking, self._marks.get(token)
+        self._show(self._detokenizer.flush() + mark if mark else self._detokenizer.add(token))
+        self.reasoning_tokens += was_thinking or parser.thinking
+
+    def _show(self, text: str) -> None:
         self._length += len(text)
-        shown, stopped = self._stops.add(text)
-        self.unread.text += shown
-        if stopped:
-            self.unread.finish_reason = Finish.STOP.value
-        return stopped
+        shown, stop = self._stops.add(text)
+        if stop:
+            self._stop_sequence = self._stop_strings[stop]
+            self._end(Finish.STOP.value, shown)
+        elif shown:
+            self._add(shown)
+
+    def _end(self, finish: str, last_text: str) -> None:
+        if last_text:
+            self._add(last_text)
+        if self._parser:
+            self._parser.finish()
+        called = self._parser and self._parser.called and finish == Finish.STOP
+        self.finish_reason = "tool_calls" if called else finish
 
     def _report(self, drawn: Token, offset: int) -> None:
         token, logprob, likeliest = drawn
         alternatives = tuple(Logprob(other, self._piece(other), value) for other, value in likeliest)
-        self.unread.logprobs.append(Logprob(token, self._piece(token), logprob, alternatives, offset))
+        self._logprobs.append(Logprob(token, self._piece(token), logprob, alternatives, offset))

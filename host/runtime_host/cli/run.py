@@ -41,9 +41,13 @@ def run(model: str, prompt: str | None, system: str | None, **options: Any) -> N
 
 
 def _answer(model: "LocalModel", messages: Messages, settings: dict[str, Any]) -> str:
-    text = ""
+    """Reasoning goes to standard error, so that a pipe gets only the answer."""
+    text, thinking = "", False
     with closing(model.stream_chat(messages, **settings)) as pieces:
         for piece in pieces:
+            if piece.reasoning or (thinking and piece.text):
+                click.secho(piece.reasoning + "\n\n" * bool(piece.text), nl=False, err=True, dim=True)
+                thinking = not piece.text
             click.echo(piece.text, nl=False, color=True)  # Else click would strip escape codes in a pipe.
             text += piece.text
     click.echo()

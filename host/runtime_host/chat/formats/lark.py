@@ -1,0 +1,61 @@
+"""Write a grammar in llguidance's dialect of Lark, a rule at a time."""
+
+from collections.abc import Iterable
+
+from ..schemas import literal
+from .markers import Markers
+
+ANY = "/(?s:.*)/"
+
+
+def either(bodies: Iterable[str]) -> str:
+    return f"({' | '.join(bodies)})"
+
+
+def without(start: str) -> str:
+    """A terminal for any text that does not begin with the terminal `start`."""
+    return f"({ANY} & ~({start} {ANY}))"
+
+
+class Lark:
+    def __init__(self, markers: Markers) -> None:
+        self.markers = markers
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str, str], str] = {}
+        self._count = 0
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines, ""])
+
+    def reserve(self, prefix: str = "r") -> str:
+        """A name to `define` later, so that a rule can refer to itself."""
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def define(self, name: str, body: str) -> None:
+        self._lines.append(f"{name}: {body.strip() or literal('')}")
+
+    def rule(self, body: str, prefix: str = "r", options: str = "") -> str:
+        if (key := (prefix, options, body)) not in self._names:
+            self._names[key] = self.reserve(prefix)
+            self.define(self._names[key] + options, body)
+        return self._names[key]
+
+    def terminal(self, body: str) -> str:
+        return self.rule(body, "T")
+
+    def text(self, text: str) -> str:
+        """Fixed text, in which markers are their tokens."""
+        return self._sequence(self.markers.split(text))
+
+    def through(self, end: str, before: str = ANY, trigger: int | None = None) -> str:
+        """Text that meets the terminal `before`, then `end`. Once `trigger` letters of `end` have come, all must."""
+        first, *rest = self.markers.split(end)
+        if isinstance(first, int):
+            return f"{self.terminal(before)} {self._sequence([first, *rest])}"
+        lead = first[:trigger]
+        lazy = self.rule(f"{self.terminal(before)} {literal(lead)}", options="[lazy]")
+        return f"{lazy} {self._sequence([first[len(lead) :], *rest])}"
+
+    def _sequence(self, parts: Iterable[str | int]) -> str:
+        return " ".join(f"<[{part}]>" if isinstance(part, int) else literal(part) for part in parts if part != "")

@@ -1,0 +1,47 @@
+"""Work out what a request's reply may hold."""
+
+from .constraints import StructuralTags
+from .formats.layout import Layout
+from .formats.markers import Markers
+from .request import NamedTool, Request
+from .template import Template
+from .vocabulary import Vocabulary
+
+
+def plan_reply(request: Request, template: Template | None, prompt: str, vocabulary: Vocabulary) -> Layout | None:
+    """None for plain text, which needs no parser and no grammar. A completion has no `template`."""
+    thinking = template.thinking if template else None
+    if thinking and prompt.rstrip().endswith(thinking.close):
+        thinking = None
+    calls = template.history.calls if template and request.tools else None
+    constraint, choice = request.constraint, request.tool_choice
+    if not (thinking or calls or constraint):
+        return None
+    spellings = [calls.spellings] if calls else []
+    spellings += [thinking.open, thinking.close] if thinking else []
+    if isinstance(constraint, StructuralTags):
+        spellings += [structure.begin + structure.end for structure in constraint.structures]
+    named = choice.name if isinstance(choice, NamedTool) else None
+    return Layout(
+        Markers(vocabulary.tags, " ".join(spellings)),
+        thinking,
+        in_thought=bool(thinking and thinking.left_open(prompt)),
+        calls=calls,
+        tools=[tool for tool in request.tools if choice != "none" and named in (None, tool.name)],
+        must_call=choice not in ("auto", "none"),
+        many_calls=request.parallel_tool_calls and not named,
+        constraint=constraint,
+    )
+
+
+def grammar_need(request: Request) -> str | None:
+    """The field that cannot be honoured without a grammar, if there is one."""
+    if request.constraint:
+        return request.constraint.param
+    if not request.tools or request.tool_choice == "none":
+        return None
+    if request.tool_choice != "auto":
+        return "tool_choice"
+    if not request.parallel_tool_calls:
+        return "parallel_tool_calls"
+    return "tools" if any(tool.strict for tool in request.tools) else None
