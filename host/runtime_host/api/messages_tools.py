@@ -70,8 +70,7 @@ class Offer:
 
     def paths(self) -> dict[str, str]:
         """Where in the body each function came from."""
-        paths = {f"tools[{index}]": path for index, (path, _) in enumerate(self._offered())}
-        return paths | {f"{inner}.parameters": f"{path}.input_schema" for inner, path in paths.items()}
+        return {f"tools[{index}]": path for index, (path, _) in enumerate(self._offered())}
 
     def _offered(self) -> list[tuple[str, Definition]]:
         return [(path, tool) for path, tool in self._defined if self._shown.get(tool.name, not tool.defer_loading)]

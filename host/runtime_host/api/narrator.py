@@ -1,8 +1,7 @@
 """What Responses and Messages share on the way out: a reply as a series of parts, each opened, filled and closed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Iterator
-from itertools import chain
+from collections.abc import AsyncIterator, Iterator
 from typing import Literal
 
 from starlette.requests import Request as HttpRequest
@@ -15,7 +14,7 @@ from .http import Json, dumps, json_response
 from .streaming import EventResponse, while_connected
 
 LONGEST_DELTA = 4096
-"""In characters, which take up to 12 bytes each when escaped. Some clients fail on lines of 64 KiB."""
+"""In characters, of up to 12 bytes each when escaped. Lines of about 128 kB have broken Open WebUI."""
 
 Part = Literal["reasoning", "text"] | CallPiece
 Events = Iterator[Json]
@@ -48,44 +47,38 @@ class Narrator(ABC):
     @abstractmethod
     def heartbeat(self) -> Events: ...
 
-    def frames(self, events: Iterable[Json]) -> str:
-        return "".join([f"event: {event['type']}\ndata: {dumps(event)}\n\n" for event in events])
-
     async def answer(self, http: HttpRequest, stream: Stream, streamed: bool) -> Response:
         if streamed:
             return EventResponse(stream, self._follow(stream))
         with while_connected(stream, http.receive):
-            [choice] = (await stream.whole()).choices
-        for _ in chain(self.start(stream.usage), self._tell(choice, stream)):
-            pass
+            async for choices in stream:
+                list(self._tell(choices, stream))
         return json_response(self.reply)
 
     async def _follow(self, stream: Stream) -> AsyncIterator[str]:
-        yield self.frames(self.start(stream.usage))
+        yield _frames(self.start(stream.usage))
         try:
             async for choices in stream:
-                if frames := self.frames(self._tell(choices[0], stream) if choices else self.heartbeat()):
+                if frames := _frames(self._tell(choices, stream) if choices else self.heartbeat()):
                     yield frames
         except Unavailable as error:
-            yield self.frames(self.fail(error))
+            yield _frames(self.fail(error))
 
-    def _tell(self, choice: Choice, stream: Stream) -> Events:
-        calls = choice.calls
-        if calls and calls[0].name is None:  # The open call ends before anything else begins.
-            yield from self._add(self._part, calls[0].arguments)
-            calls = calls[1:]
-        if choice.reasoning:
-            yield from self._add("reasoning", choice.reasoning)
-        if choice.text:
-            yield from self._add("text", choice.text)
-        for call in calls:
-            yield from self._add(self._part if call.name is None else call, call.arguments)
-        if choice.finish_reason:
-            if self._part is not None:
-                yield from self.close(cut_off=choice.finish_reason == "length")
-            yield from self.finish(choice, stream.usage)
+    def _tell(self, choices: list[Choice], stream: Stream) -> Events:
+        for choice in choices:
+            if choice.reasoning:
+                yield from self._add("reasoning", choice.reasoning)
+            if choice.text:
+                yield from self._add("text", choice.text)
+            for call in choice.calls:
+                yield from self._add(None if call.name is None else call, call.arguments)
+            if choice.finish_reason:
+                if self._part is not None:
+                    yield from self.close(cut_off=choice.finish_reason == "length")
+                yield from self.finish(choice, stream.usage)
 
     def _add(self, part: Part | None, text: str) -> Events:
+        """None stands for the part that is open."""
         if part is not None and part != self._part:
             if self._part is not None:
                 yield from self.close(cut_off=False)
@@ -93,3 +86,7 @@ class Narrator(ABC):
             yield from self.open(part)
         for start in range(0, len(text), LONGEST_DELTA):
             yield from self.fill(text[start : start + LONGEST_DELTA])
+
+
+def _frames(events: Events) -> str:
+    return "".join([f"event: {event['type']}\ndata: {dumps(event)}\n\n" for event in events])

@@ -3,9 +3,9 @@
 import secrets
 import time
 from dataclasses import dataclass, field, replace
-from itertools import chain, count
+from itertools import count
 
-from runtime_host.chat import CallPiece, Choice, Request, RequestError, Usage
+from runtime_host.chat import CallPiece, Choice, Request, Usage
 
 from .http import Json
 from .narrator import Events, Narrator, Part
@@ -89,10 +89,6 @@ class ResponseNarrator(Narrator):
             "metadata": fields.metadata,
         }
 
-    def refusal(self, error: RequestError) -> str:
-        """A whole stream that fails at once."""
-        return self.frames(chain(self.start(Usage()), self.fail(error)))
-
     def start(self, usage: Usage) -> Events:
         yield self._event("created", response=self.reply)
         yield from self.heartbeat()
@@ -141,7 +137,7 @@ class ResponseNarrator(Narrator):
 
     def fail(self, error: Exception) -> Events:
         """The SDK raises only on an event with a top-level `error`, and Codex reads only `response.failed`."""
-        details = {"code": error.code if isinstance(error, RequestError) else "server_error", "message": str(error)}
+        details = {"code": "server_error", "message": str(error)}
         yield self._end("failed", error=details) | {"error": details}
 
     def heartbeat(self) -> Events:

@@ -20,9 +20,7 @@ STATEFUL: dict[str, tuple[object, ...]] = {
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "truncation": ("disabled",),
     "context_management": ([],),
-    "moderation": (),
     "top_logprobs": (0,),
-    "response_format": (),
 }
 STATELESS = "It stores nothing, so send the whole conversation as input."
 

@@ -7,6 +7,8 @@ from typing import Any
 from runtime_host.chat import Checked, RequestError
 
 from .http import Json
+from .openai_constraints import constraint_of
+from .openai_requests import UNSUPPORTED
 
 PASSED_ON = (
     "temperature",
@@ -68,7 +70,10 @@ def _parts(texts: list[str]) -> list[Json]:
 
 
 def passed_on(body: Json) -> Json:
-    refuse(body, {"n": (1,), "priority": (0,), "steering": ([], {})})
+    refuse(body, UNSUPPORTED | {"n": (1,)})
+    if other := constraint_of(body):
+        message = f"This route does not take {other.param}. Use its own format field, or /v1/chat/completions."
+        raise RequestError(message, other.param, "unsupported_parameter")
     return {name: body[name] for name in PASSED_ON if name in body}
 
 
