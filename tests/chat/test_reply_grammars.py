@@ -164,6 +164,11 @@ def test_a_strict_tool_is_enforced_or_refused_by_keyword(families, name, schema,
         families(name).grammar(tools=[{"name": "lookup", "strict": True, "parameters": {"properties": {"a": schema}}}])
 
 
+def test_a_strict_tool_must_take_an_object(families):
+    with pytest.raises(RequestError, match="must be object"):
+        families("hermes").grammar(tools=[{"name": "f", "strict": True, "parameters": {"type": "array"}}])
+
+
 @pytest.mark.parametrize(("begin", "trigger"), [("<f=a>", "<f="), ("<|tool_call>a", "<|tool_call>")])
 def test_structural_tags_bind_only_what_follows_a_trigger(families, begin, trigger):
     structure = {"begin": begin, "schema": {"type": "array"}, "end": "<tool_call|>"}

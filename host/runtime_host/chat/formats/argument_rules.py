@@ -25,6 +25,8 @@ def argument_rule(lark: Lark, calls: Calls, tool: Tool) -> str:
     """From the end of a call's head to the end of the call."""
     schema = arguments_schema(tool)
     try:
+        if tool.strict and "object" not in kinds(tool.parameters or {}):
+            raise RequestError("the type of its parameters must be object.")
         if calls.notation is Notation.JSON:
             own_id = f'({lark.text(calls.before_id)} /[a-zA-Z0-9]{{9}}"/)?' if calls.before_id else ""
             return f"{lark.rule(json_rule(schema, tool.strict, 'tools'))} {own_id} {lark.text(calls.close)}"
