@@ -70,6 +70,25 @@ def test_lookup_gives_the_stored_weights(cpu, format):
     np.testing.assert_array_equal(program(Batch([Segment(0, 5, {})], tokens)).outputs["y"], table.floats()[tokens])
 
 
+@pytest.mark.parametrize("strays", [0, 0.003, 0.015, 0.5, 1])
+def test_bf16_weights_keep_every_bit_however_their_sizes_vary(cpu, strays):
+    """Rows differ in scale, and some weights are zero or of any size at all."""
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(130, 200)) * 2.0 ** rng.integers(-100, 100, (130, 1))
+    wild = (
+        rng.normal(size=values.shape) * 2.0 ** rng.integers(-110, -20, values.shape) * rng.integers(0, 2, values.shape)
+    )
+    values = np.where(rng.random(values.shape) < strays, wild, values)
+    values[64:96], values[100] = rng.normal(size=(32, 200)), 0
+    table = Weight.of("w", np.where(abs(values) < 1e-37, 0, values)).converted("bf16")
+
+    program = compile_graph(Graph({"y": Embed(table)}), cpu, 130, 1)
+    np.testing.assert_array_equal(program(Batch([Segment(0, 130, {})], range(130))).outputs["y"], table.floats())
+    for rows in (slice(None), slice(196, None)):
+        product = evaluate(cpu, lambda x: Linear(x, table), np.eye(200)[rows])
+        np.testing.assert_array_equal(product, table.floats().T[rows])
+
+
 def test_the_extremes_of_q8_0_do_not_overflow(cpu):
     stored = np.zeros((32, 34), np.uint8)
     stored[:, :2], stored[:16, 2:], stored[16:, 2:] = np.float16([1]).view(np.uint8), 128, 127

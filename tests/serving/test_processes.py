@@ -106,4 +106,4 @@ def test_flags_reach_the_backend_and_the_start_is_reported(idle):
     server, folder = idle
     [worker] = journal(folder, "open")
     assert worker["options"].items() >= {"context": 100, "kv_tokens": 200, "quantize": "q8_0", "threads": None}.items()
-    assert "backend scripted, none, context 100, KV pool 65,536 tokens (4 MiB)" in server.log
+    assert "backend scripted, none, drafts off, context 100, KV pool 65,536 tokens (4 MiB)" in server.log

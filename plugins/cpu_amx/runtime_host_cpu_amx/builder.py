@@ -28,6 +28,7 @@ from .kernels.linear import Encode, Lookup, Product
 from .kernels.partials import Merge, Partials
 from .kernels.rows import Elementwise, Rows
 from .kernels.sampler import Sampler
+from .kernels.squeezing import PLAIN_BYTES
 from .memory import Arena, address
 from .workshop import Workshop
 
@@ -53,7 +54,7 @@ class Builder:
         self._shared: dict[tuple[str, int], int] = {}
         self._inputs: Mapping[str, Rows] = {}
         self.stages: list[Stage] = []
-        self.scratch_bytes = 0
+        self.scratch_bytes = PLAIN_BYTES
         self.draws: Draws | None = None
 
     def build(self, graph: Graph) -> None:
@@ -143,6 +144,7 @@ class Builder:
             (feed.counts.picks, feed.counts.any_picks) if op.picked else (feed.counts.rows, feed.counts.any_rows)
         )
         matrix = self._shop.matrices.packed(*(sibling.weight for sibling in siblings))
+        self.scratch_bytes = max(self.scratch_bytes, blocks * form.block_bytes)
         arguments = Product.Arguments(rows, encoded, matrix, blocks, *out.rows())
         self.stages.append(Stage(any_rows, panels[-1], [self._call(Product(format), arguments)]))
 

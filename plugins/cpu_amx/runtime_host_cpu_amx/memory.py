@@ -32,16 +32,19 @@ class Arena:
 
     def __init__(self) -> None:
         self._chunks: list[NDArray[np.uint8]] = []
-        self._rest = np.empty(0, np.uint8)
+        self._used = 0
 
     def array(self, count: int, dtype: DTypeLike = np.uint8, align: int = LINE) -> NDArray[Any]:
-        size = count * np.dtype(dtype).itemsize
-        if size + align > len(self._rest):
+        size, start = count * np.dtype(dtype).itemsize, self._used + -self._used % align
+        if not self._chunks or start + size > len(self._chunks[-1]):
             self._chunks.append(reserve(max(size, _CHUNK)))
-            self._rest = self._chunks[-1]
-        start = -address(self._rest) % align
-        taken, self._rest = self._rest[start : start + size], self._rest[start + size :]
-        return taken.view(dtype)
+            start = 0
+        self._used = start + size
+        return self._chunks[-1][start : self._used].view(dtype)
+
+    def give_back(self, size: int) -> None:
+        """The end of the last array, which has not been written to."""
+        self._used -= size
 
     def words(self, values: Iterable[int]) -> int:
         """The address of a copy of some integers."""

@@ -10,7 +10,6 @@ from .jit.compiler import Compiler
 from .kernels.driver import APART, CLAIMS, Crew, Helper, Leader
 from .memory import Arena, address
 
-_Function = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 _GIVE_WAY = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 
 
@@ -18,7 +17,7 @@ class Team:
     def __init__(self, compiler: Compiler, arena: Arena, threads: int) -> None:
         self.threads = threads
         self._compiler = compiler  # It owns the code that the helpers run.
-        self._lead, self._help = (_Function(compiler.address(kernel)) for kernel in (Leader(), Helper()))
+        self._lead, self._help = compiler.function(Leader()), compiler.function(Helper())
         self._shared = arena.array((CLAIMS + APART * threads) // WORD, np.int64, align=APART)
         self._address = address(self._shared)
         self._crew = Crew(threads, 0, 0, 0, 0, _GIVE_WAY)

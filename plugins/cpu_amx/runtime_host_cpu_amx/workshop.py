@@ -10,7 +10,8 @@ from .pools import Pool
 
 class Workshop:
     def __init__(self, isa: Isa, threads: int) -> None:
-        self.isa, self.compiler, self.matrices = isa, Compiler(isa), Matrices(isa, threads)
+        self.isa, self.compiler = isa, Compiler(isa)
+        self.matrices = Matrices(self.compiler, threads)
         self._pools: dict[StateSpace, Pool] = {}
 
     def pool(self, space: StateSpace) -> Pool:

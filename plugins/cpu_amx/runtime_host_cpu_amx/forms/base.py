@@ -69,7 +69,7 @@ class Form:
         return Tile(k, self, height, column)
 
     def pack(self, stored: NDArray[Any], out: NDArray[np.uint8]) -> None:
-        """Lay out a matrix as `Weight.read` gives it in `out`: zeros, of shape (panels, blocks, block_bytes)."""
+        """Lay out a matrix as `Weight.read` gives it in `out`, of shape (panels, blocks, block_bytes)."""
         raise NotImplementedError
 
     def encode(self, k: Code, x: Value, address: Value) -> None:

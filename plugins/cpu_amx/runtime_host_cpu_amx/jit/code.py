@@ -10,7 +10,7 @@ from llvmlite import ir
 from runtime_host.spec import BLOCK
 
 from .isa import Isa
-from .values import F32, I8, I32, I64, Number, Type, Value, Variable, allocate, bits, shaped
+from .values import F32, I1, I8, I32, I64, Number, Type, Value, Variable, allocate, bits, shaped
 
 WORD, LINE = 8, 64
 Word = Any
@@ -155,6 +155,13 @@ class Code:
         with self.repeat(lambda: index < stop):
             yield index.get()
             index.set(index + step)
+
+    def lanes_of(self, truths: Value) -> Iterator[Value]:
+        """The number of each lane that is true, in order."""
+        left = self.variable(truths.mask())
+        with self.repeat(lambda: left.differs(0)):
+            yield self.overloaded("cttz", left, self.number(1, element=I1))
+            left.set(left & (left - 1))
 
     def blocks(self, width: int) -> Iterator[tuple[Value, int]]:
         """(first column, lanes) for each whole block of a row, then for what is left."""

@@ -1,6 +1,8 @@
 """Compiles kernels, and keeps their machine code on disk."""
 
+import ctypes
 import hashlib
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -52,6 +54,10 @@ class Compiler:
             self._linker.finalize_object()
             self._addresses[kernel] = self._linker.get_function_address(name)
         return self._addresses[kernel]
+
+    def function(self, kernel: Kernel) -> Callable[[int, int, int], None]:
+        """To call from Python. Other threads run meanwhile."""
+        return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(self.address(kernel))
 
     def assembly(self, kernel: Kernel) -> str:
         """For any instruction set, whether or not this processor has it."""

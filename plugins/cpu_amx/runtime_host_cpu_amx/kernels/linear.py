@@ -1,4 +1,4 @@
-"""The kernels that use a packed matrix."""
+"""The kernels that use a packed matrix, which they know by a table of its panels' addresses and the last one's end."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,12 +6,37 @@ from typing import NamedTuple
 from runtime_host.spec import BLOCK, Format
 
 from ..forms import blocks_for, form_for
-from ..jit.code import LINE, Code, Word
-from ..jit.values import F32, I64, Value
+from ..jit.code import LINE, WORD, Code, Word
+from ..jit.isa import Isa
+from ..jit.values import F32, I1, I64, Value
 from .rows import operands
+from .squeezing import Expander
 
-LEAD = 4096
+LEAD = 8192
 """How many bytes ahead a product prefetches: about the memory's latency times one core's bandwidth."""
+
+
+def squeezed(isa: Isa, format: Format) -> bool:
+    """Without bfloat16 instructions, a core has no time to spare for expanding."""
+    return format == "bf16" and isa.bf16_dot
+
+
+class _Panel:
+    """Blocks are read in order. A squeezed panel is expanded into scratch memory on the first pass."""
+
+    def __init__(self, k: Code, format: Format, table: Value, number: Value, blocks: Value, scratch: Value) -> None:
+        self._k, self._scratch, self._block_bytes = k, scratch, form_for(k.isa, format).block_bytes
+        self.start, self.end = (k.load(I64, table + (number + n) * WORD) for n in range(2))
+        self._expander = Expander(k, self.start, self.end, blocks) if squeezed(k.isa, format) else None
+
+    def block(self, index: Value, first_pass: Value, only_pass: Value) -> Value:
+        offset = index * self._block_bytes
+        if not self._expander:
+            return self.start + offset
+        expanded = only_pass.where(self._scratch, self._scratch + offset)
+        with self._k.when(self._expander.needed & first_pass):
+            self._expander.expand(index, expanded)
+        return self._expander.needed.where(expanded, self.start + offset)
 
 
 @dataclass(frozen=True)
@@ -31,7 +56,7 @@ class Encode:
 
 @dataclass(frozen=True)
 class Product:
-    """A task is one panel, for all rows."""
+    """A task is one panel, for all rows. It needs a panel's worth of scratch memory."""
 
     format: Format
 
@@ -46,18 +71,19 @@ class Product:
 
     def emit(self, k: Code, arguments: Value, task: Value, scratch: Value) -> None:
         form, a = form_for(k.isa, self.format), k.record(self.Arguments, arguments)
-        rows, size = k.load(I64, a.rows), a.blocks * form.block_bytes
-        panel = a.matrix + task * size
+        rows, panel = k.load(I64, a.rows), _Panel(k, self.format, a.matrix, task, a.blocks, scratch)
         # The first group of rows reads the panel from memory, and the rest from cache. All share in prefetching the
         # next panel, so that memory is busy the whole time.
-        groups = (rows + (form.tile_rows - 1)) // form.tile_rows
-        ahead, pace = k.variable(panel + size - size // groups + LEAD), (groups + (LINE - 1)) // groups
+        groups, size = (rows + (form.tile_rows - 1)) // form.tile_rows, panel.end - panel.start
+        ahead = k.variable(panel.end - size // groups + LEAD)
+        pace = (size * LINE - 1) // (a.blocks * groups * form.block_bytes) + 1
         with form.prepared(k):
             for first in k.range(0, rows, form.tile_rows):
                 x = a.encoded + first * a.blocks * form.row_bytes
                 for tile in form.tiles(k, (rows - first).at_most(form.tile_rows)):
+                    passes = (first + tile.column).equals(0), (groups * (BLOCK // form.columns)).equals(1)
                     for index in k.range(0, a.blocks):
-                        tile.add(x, index, panel + index * form.block_bytes, ahead, pace)
+                        tile.add(x, index, panel.block(index, *passes), ahead, pace)
                     tile.store(a.out + first * a.stride + task * (BLOCK * 4), a.stride)
 
 
@@ -70,7 +96,7 @@ class Lookup:
 
     def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
         form, (out, matrix, indexes) = form_for(k.isa, self.format), operands(k, arguments, row, 3)
-        index, blocks = k.load(I64, indexes), blocks_for(self.width)
+        index, blocks, yes = k.load(I64, indexes), k.number(blocks_for(self.width)), k.number(1, element=I1)
+        panel = _Panel(k, self.format, matrix, index // BLOCK, blocks, scratch)
         for block in k.range(0, blocks):
-            weights = form.output(k, matrix + (index // BLOCK * blocks + block) * form.block_bytes, index % BLOCK)
-            k.store(weights, out + block * (BLOCK * 4))
+            k.store(form.output(k, panel.block(block, yes, yes), index % BLOCK), out + block * (BLOCK * 4))

@@ -10,7 +10,7 @@ from runtime_host.spec import BLOCK, GOLDEN, MIX, MOST_ALTERNATIVES, NOISE_BITS
 from ..forms import blocks_for
 from ..jit.code import WORD, Code, Word
 from ..jit.maths import exp, log
-from ..jit.values import F32, I1, I32, I64, Number, Value
+from ..jit.values import F32, I32, I64, Number, Value
 from .rows import operands
 
 ANSWER_CELLS = 2 + 2 * MOST_ALTERNATIVES
@@ -219,13 +219,11 @@ class _Row:
         k = self.k
         self.listed.set(0)
         for column, lanes in k.blocks(self.size):
-            hits = k.variable((self._load(column, lanes) >= floor).mask())
-            with k.repeat(lambda: hits.differs(0)):  # noqa: B023
-                token = column + k.overloaded("cttz", hits, k.number(1, element=I1))
+            for lane in k.lanes_of(self._load(column, lanes) >= floor):
+                token = column + lane
                 k.store(k.load(F32, self.logits + token * 4), self.values + self.listed * 4)
                 k.store(token.to(I32), self.ids + self.listed * 4)
                 self.listed.set(self.listed + 1)
-                hits.set(hits & (hits - 1))
         k.store(k.number(-math.inf, BLOCK), self.values + self.listed * 4)
 
     def _above(self, values: Value, count: Number, floor: Value, weights: Value | None = None) -> Value:
