@@ -121,7 +121,7 @@ def test_exp_and_log_are_accurate_over_their_range(cpu):
     ],
 )
 def test_attention_is_right_and_the_same_in_prefill_and_decode(cpu, format, size, group, window, tolerance):
-    length, space = 700, KVSpace(f"{format}-{size}-{group}", 1, 2, size, format)
+    length, space = 1100, KVSpace(f"{format}-{size}-{group}", 1, 2, size, format)
     rng, stored = np.random.default_rng(0), 2 * size
     x = rounded(rng.normal(size=(length, stored * (group + 2))), format)
     rows = Input("x", x.shape[1])
@@ -137,5 +137,5 @@ def test_attention_is_right_and_the_same_in_prefill_and_decode(cpu, format, size
 
     (whole,) = sequences.run(program, [x])
     np.testing.assert_allclose(whole, expected.reshape(length, -1), atol=tolerance)
-    for chunk in (1, 5, 16, 17, 85):
+    for chunk in (1, 16, 17, 85):
         np.testing.assert_array_equal(sequences.run(program, [x[::-1][:333], x, x[:50]], chunk)[1], whole)

@@ -18,7 +18,7 @@ from ..jit.values import F32, I32, I64, Value
 from .heads import Heads
 from .partials import FLOOR, Partials
 
-SPAN_PAGES = 8
+SPAN_PAGES = 16
 SPAN = SPAN_PAGES * PAGE_TOKENS
 ITEM_ROWS = 16
 """The most rows in a task. They take each span in turn while it is in the cache."""

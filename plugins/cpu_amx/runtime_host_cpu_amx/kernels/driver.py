@@ -21,6 +21,8 @@ GATE, INSIDE, DONE, CLAIMS = (APART * n for n in range(1, 5))
 The gate counts up, and is odd during a step. INSIDE is how many helpers are in the step, and DONE how many of its
 tasks have ended. Each thread's claim word is a phase's number, above how many of its range's tasks are taken.
 """
+_TACT = 64
+"""How long a thread waits before it takes others' tasks, in pauses. Even a look at their claims slows them."""
 _SPINS = 256
 """How long a thread waits before it offers its core to others, in pauses."""
 _PATIENCE = 2048
@@ -96,14 +98,14 @@ def _run_phases(k: Code, crew: Value, thread: Value) -> None:
     scratch = step.scratch + thread * step.scratch_bytes
     for number in k.range(0, step.count):
         phase = k.record(Phase, step.phases, number)
-        tasks, turn = k.load(I64, phase.count) * phase.times, k.variable(0)
+        tasks, spins, owner = k.load(I64, phase.count) * phase.times, k.variable(0), k.variable(0)
         goal.set(goal + tasks)
-        with k.repeat(lambda: (turn < step.threads) & (turn.equals(0) | (k.atomic_load(crew + DONE) < goal))):  # noqa: B023
-            _drain(k, crew, phase, number, tasks, (thread + turn) % step.threads, step.threads, scratch)
-            turn.set((tasks > 1).where(turn + 1, step.threads))
-        spins = k.variable(0)
+        _drain(k, crew, phase, number, tasks, thread, step.threads, scratch)
         with k.repeat(lambda: k.atomic_load(crew + DONE) < goal):
             spins.set(_pause(k, crew, spins))
+            with k.when((spins > _TACT) & (owner < step.threads - 1)):
+                owner.set(owner + 1)
+                _drain(k, crew, phase, number, tasks, (thread + owner) % step.threads, step.threads, scratch)
 
 
 def _drain(

@@ -12,7 +12,7 @@ from ..jit.values import F32, I1, I64, Value
 from .rows import operands
 from .squeezing import Expander
 
-LEAD = 8192
+LEAD = 6144
 """How many bytes ahead a product prefetches: about the memory's latency times one core's bandwidth."""
 
 
