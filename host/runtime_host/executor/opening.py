@@ -38,9 +38,10 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
     pages = _pool_size(options, lanes * pages_for(model.context), device.free_bytes() // page_bytes)
     for space in model.spaces:
         device.allocate(space, pages)
+    precision = options.quantize or model.precision
     features = ("seeds", "strategies", "grammars", "logprobs", "prompt_logprobs", "logit_bias", "penalties")
     info = EngineInfo(
-        arithmetic_id=f"{device.arithmetic_id}/{options.quantize or model.precision}/kv-{options.kv_cache or model.precision}",
+        arithmetic_id=f"{device.arithmetic_id}/{precision}/kv-{options.kv_cache or model.precision}",
         capabilities={"exact": device.exact, **dict.fromkeys(features, True)},
         vocabulary=model.vocabulary,
         context=min(model.context, pages * PAGE_TOKENS),
@@ -50,7 +51,7 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
         pages=pages,
         page_bytes=page_bytes,
         step_bytes=sum(op.weight.size for op in graph.ops if isinstance(op, Linear)),
-        precision=options.quantize or model.precision,
+        precision=precision,
         spaces=model.spaces,
     )
     return Executor(device, program, info, partial(load_strategy, device, model, info))

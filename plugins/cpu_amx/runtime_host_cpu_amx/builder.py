@@ -136,13 +136,13 @@ class Builder:
         siblings, form = self._siblings[op.x, format], form_for(self._shop.isa, format)
         height = max(feed.most_rows, feed.most_picks) + form.tile_rows
         encoded = self._between_phases("encoded", height * blocks * form.row_bytes)
-        self._by_row(op, Encode(format, op.x.width), encoded, self._at(op.x))
-        panels = np.cumsum([0, *(blocks_for(sibling.width) for sibling in siblings)]).tolist()
-        out = self._buffers.take(panels[-1] * BLOCK, op.picked, sum(self._readers[sibling] for sibling in siblings))
-        self._homes |= {sibling: (out, panel * BLOCK) for sibling, panel in zip(siblings, panels, strict=False)}
         rows, any_rows = (
             (feed.counts.picks, feed.counts.any_picks) if op.picked else (feed.counts.rows, feed.counts.any_rows)
         )
+        self._by_row(op, Encode(format, op.x.width), encoded, self._at(op.x), rows)
+        panels = np.cumsum([0, *(blocks_for(sibling.width) for sibling in siblings)]).tolist()
+        out = self._buffers.take(panels[-1] * BLOCK, op.picked, sum(self._readers[sibling] for sibling in siblings))
+        self._homes |= {sibling: (out, panel * BLOCK) for sibling, panel in zip(siblings, panels, strict=False)}
         matrix = self._shop.matrices.packed(*(sibling.weight for sibling in siblings))
         self.scratch_bytes = max(self.scratch_bytes, blocks * form.block_bytes)
         arguments = Product.Arguments(rows, encoded, matrix, blocks, *out.rows())

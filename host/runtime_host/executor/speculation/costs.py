@@ -1,43 +1,69 @@
-"""What guessing costs, measured as it runs. Times are shares of a step, since a machine's speed drifts."""
+"""What guessing costs, measured as it runs. The unit is a step with no drafts, since a machine's speed drifts."""
+
+_FRESH_STEPS = 32
+"""After this many steps with drafts, one goes without, to measure the unit again."""
 
 
 class Costs:
     """For batches of about one size."""
 
-    _MEMORY = 0.98
-    _DOUBT = 1.5
-    """Rows cost more the more there are, so the next costs more than the mean of those measured."""
-
     def __init__(self, lanes: int) -> None:
-        self._first_row_cost = 1 / (lanes + 24)
-        self._rise = self._spread = 0.0
-        self._last = (0, 0, 0.0)
+        self._lanes = lanes
+        self._extra_time = self._extra_rows = 0.0
         self.rate = 1.0
-        """Tokens for each lane, in the time of one of the target's steps."""
-        self.draft_step = 0.0
-        """One step of the drafter. Zero at first, so that it is tried."""
+        """Tokens for each lane, in a unit of time."""
+        self.draft_step = 0.3
+        """One step of the drafter."""
         self.draft_chance = 0.75
 
     @property
     def row(self) -> float:
-        """One more drafted row: the slope of time against rows, from neighbouring steps with the same lanes."""
-        slope = (self._rise + 8 * self._first_row_cost) / (self._spread + 8)
-        return max(slope * self._DOUBT, self._first_row_cost / 2)
+        """The mean cost of a drafted row. If every draft is worth that, they are worth their cost together."""
+        first, weight = 1 / (self._lanes + 16), 4 * self._lanes + 16
+        return max((self._extra_time + first * weight) / (self._extra_rows + weight), first / 2)
+
+    def record_rows(self, drafts: int, time: float) -> None:
+        self._extra_time += min(max(time - 1, -0.2), 0.5 + drafts / self._lanes)  # A stall is no cost of the rows.
+        self._extra_rows += drafts
+
+    def record_step(self, rate: float, time: float) -> None:
+        """All that was measured fades, so what has been dropped is tried again now and then."""
+        self.rate += (rate - self.rate * min(time, 8)) * 0.02
+        self._extra_time *= 0.997
+        self._extra_rows *= 0.997
+        self.draft_step *= 0.999
+
+    def record_draft(self, time: float, chance: float) -> None:
+        self.draft_step += (min(time, 2 * self.draft_step + 0.2) - self.draft_step) * 0.1
+        self.draft_chance += (chance - self.draft_chance) * 0.05
+
+
+class Meter:
+    """Turns seconds into units, and keeps the Costs of each size of batch."""
+
+    def __init__(self) -> None:
+        self._costs: dict[int, Costs] = {}
+        self._unit, self._unit_lanes, self._age = 0.0, 0, _FRESH_STEPS
+
+    @property
+    def stale(self) -> bool:
+        return self._age >= _FRESH_STEPS
+
+    def costs(self, lanes: int) -> Costs:
+        size = 1 << lanes.bit_length() - 1
+        if size not in self._costs:
+            self._costs[size] = Costs(size)
+        return self._costs[size]
 
     def record_step(self, lanes: int, drafts: int, tokens: int, seconds: float, drafting_seconds: float) -> None:
-        last_lanes, last_drafts, last_seconds = self._last
-        self._last = lanes, drafts, seconds
-        self._rise *= self._MEMORY  # With no drafts to measure, it so drifts back to its first guess.
-        self._spread *= self._MEMORY
-        if lanes == last_lanes:
-            change, most = 2 * (seconds - last_seconds) / (seconds + last_seconds), abs(drafts - last_drafts) / lanes
-            self._rise += (drafts - last_drafts) * min(max(change, -most), most)
-            self._spread += (drafts - last_drafts) ** 2
-        self.rate += (tokens / lanes * seconds / (seconds + drafting_seconds) - self.rate) * (1 - self._MEMORY)
-        self.draft_step *= 0.998  # A drafter that has been dropped is tried again now and then.
+        self._age += 1 if lanes == self._unit_lanes else 8
+        if not drafts:
+            self._unit, self._unit_lanes, self._age = seconds, lanes, 0
+        if lanes == self._unit_lanes:
+            if drafts:
+                self.costs(lanes).record_rows(drafts, seconds / self._unit)
+            self.costs(lanes).record_step(tokens / lanes, (seconds + drafting_seconds) / self._unit)
 
-    def record_draft(self, seconds: float, chance: float) -> None:
-        if step := self._last[2]:
-            share = min(seconds / step, 2 * self.draft_step or 1.0)
-            self.draft_step += (share - self.draft_step) * (0.1 if self.draft_step else 1)
-        self.draft_chance += (chance - self.draft_chance) * 0.05
+    def record_draft(self, lanes: int, seconds: float, chance: float) -> None:
+        if lanes == self._unit_lanes:
+            self.costs(lanes).record_draft(seconds / self._unit, chance)

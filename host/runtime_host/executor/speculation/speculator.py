@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from time import perf_counter
 
 from ..lane import Lane
-from .costs import Costs
+from .costs import Costs, Meter
 from .drafter import Drafter
 from .guess import Guess, Odds
 from .lookup import look_up, spell
 
 MOST_DRAFTS = 11
+_DOUBT = 1.15
+"""Guesses are chosen for looking good, so they do a little worse than they look."""
 
 
 @dataclass(slots=True, eq=False)
@@ -49,14 +51,14 @@ class Speculator:
 
     def __init__(self, name: str, drafter: Drafter | None = None) -> None:
         self.name, self._drafter, self._odds = name, drafter, Odds()
-        self._costs: dict[int, Costs] = {}
+        self._meter = Meter()
         self._chains: list[_Chain] = []
         self._began = self._proposed = 0.0
 
     def propose(self, lanes: Sequence[Lane], rows: int) -> list[list[int]]:
         """Each lane's drafts, within `rows` rows in all. Call `observe` once they have run."""
-        self._began, costs = perf_counter(), self._costs_for(len(lanes))
-        share, bar = rows // len(lanes), costs.row * costs.rate * len(lanes)
+        self._began, costs = perf_counter(), self._meter.costs(len(lanes))
+        share, bar = rows // len(lanes), 1.0 if self._meter.stale else costs.row * costs.rate * len(lanes) * _DOUBT
         self._chains = chains = []
         for lane in lanes:
             lane.spelling += spell(lane.tokens[len(lane.spelling) :])
@@ -64,7 +66,7 @@ class Speculator:
             chains[-1].add_forced()
         if self._drafter:
             self._draft(self._drafter, costs, bar, share)
-        for chain in chains:
+        for chain in chains if bar < 1 else ():
             self._look_up(chain, bar, 0.0)
         self._proposed = perf_counter()
         return [chain.drafts for chain in chains]
@@ -78,13 +80,7 @@ class Speculator:
                 self._odds.record(guess, guess.token == token)
         lanes, self._chains = len(self._chains), []
         seconds = perf_counter() - self._proposed
-        self._costs_for(lanes).record_step(lanes, drafts, tokens, seconds, self._proposed - self._began)
-
-    def _costs_for(self, lanes: int) -> Costs:
-        size = 1 << lanes.bit_length() - 1
-        if size not in self._costs:
-            self._costs[size] = Costs(size)
-        return self._costs[size]
+        self._meter.record_step(lanes, drafts, tokens, seconds, self._proposed - self._began)
 
     def _look_up(self, chain: _Chain, bar: float, sure: float) -> None:
         """Extend a chain for as long as lookup has guesses whose own chance is at least `sure`."""
@@ -94,10 +90,10 @@ class Speculator:
             chain.offer(guess, chance, bar)
 
     def _draft(self, drafter: Drafter, costs: Costs, bar: float, share: int) -> None:
-        price = costs.draft_step * costs.rate * len(self._chains)
+        price = costs.draft_step * costs.rate * len(self._chains) * _DOUBT
         reached: dict[Lane, int] = {}
         chains = self._chains
-        while True:
+        while len(chains) * (costs.draft_chance - bar) > price:
             for chain in chains:  # Lookup is free, so it wins even where it is somewhat less sure.
                 self._look_up(chain, bar, costs.draft_chance - price / len(self._chains))
             chains = [chain for chain in chains if chain.open and chain.chance * costs.draft_chance > bar]
@@ -112,7 +108,7 @@ class Speculator:
             began = perf_counter()
             guesses = drafter.guess([(chain.lane, reached.get(chain.lane, 0), chain.drafts) for chain in chains])
             chances = [self._odds.chance(guess) for guess in guesses]
-            costs.record_draft(perf_counter() - began, sum(chances) / len(chances))
+            self._meter.record_draft(len(self._chains), perf_counter() - began, sum(chances) / len(chances))
             for chain, guess, chance in zip(chains, guesses, chances, strict=True):
                 reached[chain.lane] = chain.known + len(chain.drafts)
                 chain.offer(guess, chance, bar)

@@ -4,8 +4,8 @@ A matrix is cut into *panels* of 32 outputs, and a panel into *blocks* of 32 inp
 lie side by side, each with the few inputs that one lane multiplies at once. So a product reads memory straight
 through, and never adds across lanes: each output is summed in the order of its inputs, however many rows there are.
 
-The other operand is *encoded* rows, in groups of `tile_rows`: the group's first block of each row, then the second,
-and so on. A tile reads those straight through as well.
+The other operand is *encoded* rows, in groups of up to `tile_rows`: the group's first block of each row, then the
+second, and so on. A tile reads those straight through as well.
 """
 
 from runtime_host.spec import FLOAT_TYPES, Format

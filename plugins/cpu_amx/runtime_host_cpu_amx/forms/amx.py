@@ -48,6 +48,9 @@ class AmxFloatForm(FloatForm):
         super().__init__(isa, "bf16")
         self.tile_rows = 2 * ROWS
 
+    def group_rows(self, rows: Value) -> Value:
+        return rows.like(self.tile_rows)
+
     @contextmanager
     def prepared(self, k: Code) -> Iterator[None]:
         with _configured(k, [(ROWS, LINE)] * 8):
@@ -92,6 +95,9 @@ class AmxQuantisedForm(QuantisedForm):
     def __init__(self, isa: Isa, format: Format) -> None:
         super().__init__(isa, format)
         self.tile_rows = ROWS
+
+    def group_rows(self, rows: Value) -> Value:
+        return rows.like(self.tile_rows)
 
     @contextmanager
     def prepared(self, k: Code) -> Iterator[None]:

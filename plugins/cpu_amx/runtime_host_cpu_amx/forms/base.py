@@ -50,10 +50,13 @@ class Form:
         """The numbers of rows that have code of their own."""
         return range(1, self.tile_rows + 1)
 
-    def encoded(self, base: Value, row: Value, blocks: int, block: Number = 0) -> Value:
+    def group_rows(self, rows: Value) -> Value:
+        """How many of a batch's rows go in each group. Even groups leave no short tile to wait on its own results."""
+        return (rows - 1) // ((rows - 1) // self.tile_rows + 1) + 1
+
+    def encoded(self, base: Value, row: Value, group_rows: Number, blocks: int, block: Number = 0) -> Value:
         """Where one of a row's `blocks` blocks lies."""
-        group = row // self.tile_rows * blocks + block
-        return base + (group * self.tile_rows + row % self.tile_rows) * self.row_bytes
+        return base + ((row // group_rows * blocks + block) * self.tile_rows + row % group_rows) * self.row_bytes
 
     def prepared(self, k: Code) -> AbstractContextManager[None]:
         """Tiles are used within this."""

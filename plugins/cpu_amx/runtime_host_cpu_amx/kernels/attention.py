@@ -120,7 +120,7 @@ class _Task:
         row = self.a.queries + (self.item.row + line // self.group) * self.a.stride
         for column, lanes in k.blocks(size):
             query = k.load(F32, row + (self._query_head(line) * size + column) * 4, lanes).pad(BLOCK)
-            address = self.keys.encoded(self.queries, line, self.heads.blocks, column // BLOCK)
+            address = self.keys.encoded(self.queries, line, self.keys.tile_rows, self.heads.blocks, column // BLOCK)
             self.keys.encode(k, query * (self.kernel.scale * LOG2_E), address)
 
     def _score(self, span: _Span, first: Value, size: Value, start: Value, end: Value) -> None:

@@ -41,14 +41,14 @@ class _Panel:
 
 @dataclass(frozen=True)
 class Encode:
-    """A row kernel on (encoded, x) that readies `x` for a Product."""
+    """A row kernel on (encoded, x, the address of the number of rows) that readies `x` for a Product."""
 
     format: Format
     width: int
 
     def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
-        form, (encoded, x) = form_for(k.isa, self.format), operands(k, arguments, row, 2)
-        out = k.variable(form.encoded(encoded, row, blocks_for(self.width)))
+        form, (encoded, x, rows) = form_for(k.isa, self.format), operands(k, arguments, row, 3)
+        out = k.variable(form.encoded(encoded, row, form.group_rows(k.load(I64, rows)), blocks_for(self.width)))
         for column, lanes in k.blocks(self.width):
             form.encode(k, k.load(F32, x + column * 4, lanes).pad(BLOCK), out)
             out.set(out + form.tile_rows * form.row_bytes)
@@ -77,10 +77,11 @@ class Product:
         groups, size = (rows + (form.tile_rows - 1)) // form.tile_rows, panel.end - panel.start
         ahead = k.variable(panel.end - size // groups + LEAD)
         pace = (size * LINE - 1) // (a.blocks * groups * form.block_bytes) + 1
+        height = form.group_rows(rows)
         with form.prepared(k):
-            for first in k.range(0, rows, form.tile_rows):
-                x = a.encoded + first * a.blocks * form.row_bytes
-                for tile in form.tiles(k, (rows - first).at_most(form.tile_rows)):
+            for group in k.range(0, groups):
+                first, x = group * height, a.encoded + group * a.blocks * (form.tile_rows * form.row_bytes)
+                for tile in form.tiles(k, (rows - first).at_most(height)):
                     passes = (first + tile.column).equals(0), (groups * (BLOCK // form.columns)).equals(1)
                     for index in k.range(0, a.blocks):
                         tile.add(x, index, panel.block(index, *passes), ahead, pace)
