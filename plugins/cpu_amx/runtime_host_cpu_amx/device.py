@@ -17,9 +17,7 @@ from runtime_host.spec import (
 
 from .jit.compiler import source_digest
 from .jit.isa import Isa, available
-from .memory import Arena
 from .program import CpuProgram
-from .team import Team
 from .workshop import Workshop
 
 
@@ -32,7 +30,6 @@ class CpuDevice:
         isa, threads = isa or available()[0], threads or available_threads()
         self.arithmetic_id = f"cpu_amx/{isa.name}/{source_digest()}"
         self._shop = Workshop(isa, threads)
-        self._team = Team(self._shop.compiler, Arena(), threads)
 
     def free_bytes(self) -> int:
         return available_bytes()
@@ -41,10 +38,10 @@ class CpuDevice:
         return self._shop.pool(space).page_bytes
 
     def compile(self, graph: Graph, most_rows: int, most_picks: int) -> Program:
-        return CpuProgram(graph, self._shop, self._team, most_rows, most_picks)
+        return CpuProgram(graph, self._shop, most_rows, most_picks)
 
     def allocate(self, space: StateSpace, pages: int) -> None:
-        self._shop.pool(space).allocate(pages)
+        self._shop.allocate(space, pages)
 
     def read_page(self, space: StateSpace, page: int) -> bytes:
         return self._shop.pool(space).read(page)
@@ -53,4 +50,4 @@ class CpuDevice:
         self._shop.pool(space).write(page, content)
 
     def close(self) -> None:
-        self._team.close()
+        self._shop.team.close()

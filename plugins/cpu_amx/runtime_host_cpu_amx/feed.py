@@ -84,6 +84,7 @@ class Feed:
                 pages = extents[pool.space.name].pages
                 for at in range(position, position + rows):
                     words += pool.address + pages[at // PAGE_TOKENS] * pool.page_bytes, at % PAGE_TOKENS
+            pool.wanted = max(pool.wanted, max(words[::2], default=0) + pool.page_bytes - pool.address)
             return words
 
         return self.table(("places", pool), 2, content)

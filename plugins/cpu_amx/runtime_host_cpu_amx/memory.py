@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from .jit.code import LINE
 
-_HUGE_PAGE = 2 << 20
+SYSTEM_PAGE, HUGE_PAGE = 4 << 10, 2 << 20
 _CHUNK = 256 << 20
 
 
@@ -19,11 +19,12 @@ def address(array: NDArray[Any]) -> int:
 
 
 def reserve(size: int) -> NDArray[np.uint8]:
-    mapping = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    """It starts a huge page, and the whole of its last one may be touched."""
+    mapping = mmap.mmap(-1, size + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # Only Linux has the advice, and a kernel may be built without it.
         mapping.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(mapping, np.uint8)
-    start = -address(whole) % _HUGE_PAGE
+    start = -address(whole) % HUGE_PAGE
     return whole[start : start + size]
 
 

@@ -27,10 +27,13 @@ class Pool:
             self.page_bytes = space.layers * self.layer_bytes
         self.base = np.zeros(1, np.int64)
         """The address of page 0. Programs are built before there is one."""
-        self.address = 0
+        self.address = self.size = 0
+        self.wanted = self.committed = 0
+        """How many bytes from its start have been used, and how many are backed by memory."""
 
     def allocate(self, pages: int) -> None:
         self._pages = reserve(pages * self.page_bytes).reshape(pages, self.page_bytes)
+        self.size = self._pages.size
         self.base[0] = self.address = address(self._pages)
 
     def read(self, page: int) -> bytes:

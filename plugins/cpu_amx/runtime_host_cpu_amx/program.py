@@ -5,27 +5,25 @@ from runtime_host.spec import Batch, Graph, Result
 from .buffers import Buffers
 from .builder import Builder
 from .feed import Feed
-from .memory import Arena, address
-from .team import Team
+from .memory import SYSTEM_PAGE, Arena, address
 from .workshop import Workshop
-
-_SYSTEM_PAGE = 4096
 
 
 class CpuProgram:
-    def __init__(self, graph: Graph, shop: Workshop, team: Team, most_rows: int, most_picks: int) -> None:
-        arena, self._team = Arena(), team
+    def __init__(self, graph: Graph, shop: Workshop, most_rows: int, most_picks: int) -> None:
+        arena, team, self._shop = Arena(), shop.team, shop
         self._feed = Feed(arena, most_rows, most_picks)
         self._builder = builder = Builder(shop, arena, self._feed, Buffers(arena, most_rows, most_picks))
         builder.build(graph)
         shop.matrices.fill()
         self._outputs = [(name, builder.result(op), op.picked) for name, op in graph.outputs.items()]
-        share = -(-builder.scratch_bytes // _SYSTEM_PAGE) * _SYSTEM_PAGE
-        scratch = arena.array(share * team.threads, align=_SYSTEM_PAGE)
+        share = -(-builder.scratch_bytes // SYSTEM_PAGE) * SYSTEM_PAGE
+        scratch = arena.array(share * team.threads, align=SYSTEM_PAGE)
         self._crew = team.crew(builder.phases(), len(builder.stages), address(scratch), share)
 
     def __call__(self, batch: Batch, /) -> Result:
         counts, draws = self._feed.write(batch), self._builder.draws
-        self._team.run(self._crew)
+        self._shop.committer.before_step()
+        self._shop.team.run(self._crew)
         outputs = {name: rows[: counts.picks if picked else counts.rows].copy() for name, rows, picked in self._outputs}
         return Result(outputs, draws.read(batch) if draws else ())

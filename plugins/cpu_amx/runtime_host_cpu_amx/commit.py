@@ -1,0 +1,58 @@
+"""Gets the system to back a pool's memory just ahead of its use.
+
+A first touch stops one thread while the rest wait for it, and in a virtual machine that can be a sixth of a prefill.
+So the threads touch new memory together, and an idle one prepares a reserve.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .jit.code import Code
+from .jit.compiler import Compiler
+from .jit.values import I64, Value
+from .kernels.driver import Call, Phase
+from .memory import HUGE_PAGE, SYSTEM_PAGE, Arena, address
+from .pools import Pool
+from .team import Team
+
+RESERVE_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Touch:
+    """A task is one huge page, counted from the address in its one argument. It changes no content."""
+
+    def emit(self, k: Code, arguments: Value, task: Value, scratch: Value) -> None:
+        start = k.load(I64, arguments) + task * HUGE_PAGE
+        for at in k.range(start, start + HUGE_PAGE, SYSTEM_PAGE):
+            k.atomic_replace(at, k.number(1), k.number(1))
+
+
+class Committer:
+    def __init__(self, compiler: Compiler, team: Team) -> None:
+        self._team, self._touch, self._arena = team, compiler.function(Touch()), Arena()
+        self._job = self._arena.array(2, np.int64)
+        call = self._arena.words(Call(compiler.address(Touch()), address(self._job)))
+        self._crew = team.crew(self._arena.words(Phase(address(self._job[1:]), 1, call, 1)), 1, 0, 0)
+        self.pools: list[Pool] = []
+
+    def before_step(self) -> None:
+        for pool in self.pools:
+            if pool.committed < pool.wanted:
+                start, count = (
+                    pool.committed,
+                    max(-(-(pool.wanted - pool.committed) // HUGE_PAGE), 2 * self._team.threads),
+                )
+                count = min(count, -(-(pool.size - start) // HUGE_PAGE))
+                self._job[:], pool.committed = (pool.address + start, count), start + count * HUGE_PAGE
+                self._team.run(self._crew)
+
+    def while_idle(self) -> bool:
+        """Do a little, and say whether there was anything to do. Meeting a step only touches some memory twice."""
+        for pool in self.pools:
+            if (start := pool.committed) < min(pool.wanted + RESERVE_BYTES, pool.size):
+                pool.committed = start + HUGE_PAGE
+                self._touch(address(pool.base), start // HUGE_PAGE, 0)
+                return True
+        return False
