@@ -40,11 +40,9 @@ class Committer:
     def before_step(self) -> None:
         for pool in self.pools:
             if pool.committed < pool.wanted:
-                start, count = (
-                    pool.committed,
-                    max(-(-(pool.wanted - pool.committed) // HUGE_PAGE), 2 * self._team.threads),
-                )
-                count = min(count, -(-(pool.size - start) // HUGE_PAGE))
+                start = pool.committed
+                end = min(max(pool.wanted, start + 2 * self._team.threads * HUGE_PAGE), pool.size)
+                count = -(-(end - start) // HUGE_PAGE)
                 self._job[:], pool.committed = (pool.address + start, count), start + count * HUGE_PAGE
                 self._team.run(self._crew)
 

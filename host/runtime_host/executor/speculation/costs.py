@@ -22,6 +22,13 @@ class Costs:
         first, weight = 1 / (self._lanes + 16), 4 * self._lanes + 16
         return max((self._extra_time + first * weight) / (self._extra_rows + weight), first / 2)
 
+    def tokens_for(self, time: float, lanes: int) -> float:
+        """How many tokens must be won to make some time worth spending.
+
+        The margin grows with the batch, since one lane's gain does not end the others, and leaves the batch less full.
+        """
+        return time * self.rate * lanes * (1 + 0.08 * min(lanes, 16))
+
     def record_rows(self, drafts: int, time: float) -> None:
         self._extra_time += min(max(time - 1, -0.2), 0.5 + drafts / self._lanes)  # A stall is no cost of the rows.
         self._extra_rows += drafts

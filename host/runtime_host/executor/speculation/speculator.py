@@ -11,8 +11,6 @@ from .guess import Guess, Odds
 from .lookup import look_up, spell
 
 MOST_DRAFTS = 11
-_DOUBT = 1.15
-"""Guesses are chosen for looking good, so they do a little worse than they look."""
 
 
 @dataclass(slots=True, eq=False)
@@ -58,7 +56,7 @@ class Speculator:
     def propose(self, lanes: Sequence[Lane], rows: int) -> list[list[int]]:
         """Each lane's drafts, within `rows` rows in all. Call `observe` once they have run."""
         self._began, costs = perf_counter(), self._meter.costs(len(lanes))
-        share, bar = rows // len(lanes), 1.0 if self._meter.stale else costs.row * costs.rate * len(lanes) * _DOUBT
+        share, bar = rows // len(lanes), 1.0 if self._meter.stale else costs.tokens_for(costs.row, len(lanes))
         self._chains = chains = []
         for lane in lanes:
             lane.spelling += spell(lane.tokens[len(lane.spelling) :])
@@ -90,7 +88,7 @@ class Speculator:
             chain.offer(guess, chance, bar)
 
     def _draft(self, drafter: Drafter, costs: Costs, bar: float, share: int) -> None:
-        price = costs.draft_step * costs.rate * len(self._chains) * _DOUBT
+        price = costs.tokens_for(costs.draft_step, len(self._chains))
         reached: dict[Lane, int] = {}
         chains = self._chains
         while len(chains) * (costs.draft_chance - bar) > price:
