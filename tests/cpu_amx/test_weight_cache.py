@@ -1,18 +1,22 @@
-"""Quantised weights are cached on disk, under their files' digests."""
+"""Packed weights are cached on disk, under their files' digests."""
 
 import hashlib
 import os
 import time
 from contextlib import closing
 
-import gguf
 import pytest
 
-from runtime_host.models import digests, load_model
+from runtime_host.models import checkpoint, digests, load_model
 from runtime_host.scheduler import Job
 from runtime_host.spec import Generation, LoadError, cache_load, cache_save
 from support.engines import Driver, cpu_engine
 from support.tiny_models import save_tiny_model
+
+
+def vectors_only(file, name, read=checkpoint._read):
+    assert "norm" in name, "a matrix was read again"
+    return read(file, name)
 
 
 @pytest.fixture
@@ -22,16 +26,16 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def reply(folder):
-    with closing(Driver(cpu_engine(folder, quantize="q8_0"))) as engine:
-        return engine.alone(Job(0, [1, 2, 3], Generation(5, alternatives=1)))
+@pytest.mark.parametrize("quantize", [None, "q8_0"])
+def test_cached_weights_are_used_unless_damaged_or_outdated(tmp_path, cache, monkeypatch, quantize):
+    def reply(folder):
+        with closing(Driver(cpu_engine(folder, quantize=quantize))) as engine:
+            return engine.alone(Job(0, [1, 2, 3], Generation(5, alternatives=1)))
 
-
-def test_cached_weights_are_used_unless_damaged_or_outdated(tmp_path, cache, monkeypatch):
-    folder = save_tiny_model(tmp_path / "model")
+    folder = save_tiny_model(tmp_path / "model", dtype="bfloat16")
     expected = reply(folder)
     with monkeypatch.context() as patch:
-        patch.delattr(gguf, "quantize")
+        patch.setattr(checkpoint, "_read", vectors_only)
         patch.delattr(hashlib, "file_digest")
         assert reply(folder) == expected
 
@@ -40,7 +44,7 @@ def test_cached_weights_are_used_unless_damaged_or_outdated(tmp_path, cache, mon
         file.write_bytes(content[:-1] if number % 2 else content[:500] + b"x" * 64 + content[564:])
     assert reply(folder) == expected
 
-    weights, other = folder / "model.safetensors", save_tiny_model(tmp_path / "other", seed=1)
+    weights, other = folder / "model.safetensors", save_tiny_model(tmp_path / "other", dtype="bfloat16", seed=1)
     before = weights.stat()
     weights.write_bytes((other / "model.safetensors").read_bytes())
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))

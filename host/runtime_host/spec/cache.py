@@ -1,10 +1,11 @@
-"""Files that can be made again: compiled kernels, quantised weights and digests.
+"""Files that can be made again: compiled kernels, packed weights and digests.
 
 A file is a version tag, a checksum and the content. It appears whole or not at all, so processes can share the cache.
 One that is damaged or of another version counts as absent, and a cache that cannot be written is done without.
 """
 
 import os
+import shutil
 import tempfile
 import time
 from contextlib import suppress
@@ -16,6 +17,8 @@ import xxhash
 
 _TAG = b"RHCACHE1"
 _HEADER = len(_TAG) + xxhash.xxh3_128().digest_size
+_SPARE_BYTES = 2 << 30
+"""The cache never takes the last of a disk."""
 _UNUSED_SECONDS = 30 * 24 * 3600
 
 
@@ -42,6 +45,8 @@ def cache_save(kind: str, key: str, content: bytes | memoryview) -> None:
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         _prune(path.parent)
+        if shutil.disk_usage(path.parent).free < len(content) + _SPARE_BYTES:
+            return
         with tempfile.NamedTemporaryFile(dir=path.parent) as file:  # Closing removes it, if it has not been moved.
             file.writelines((_TAG, xxhash.xxh3_128_digest(content), content))
             file.flush()

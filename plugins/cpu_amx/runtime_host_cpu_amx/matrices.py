@@ -1,13 +1,13 @@
-"""Packs weights for the kernels, once for each Device."""
+"""Packs weights for the kernels, and keeps them on disk for the next start."""
 
-import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_host.spec import BLOCK, FLOAT_TYPES, Weight, cache_load, cache_save, progress
+from runtime_host.spec import BLOCK, Weight, cache_load, cache_save, progress
 
 from .forms import blocks_for, form_for
 from .jit.compiler import Compiler, source_digest
@@ -20,6 +20,12 @@ _MOST_THREADS = 4
 
 Group = tuple[Weight, ...]
 """Matrices of one format and width, whose panels lie end to end."""
+
+
+class _Packed(NamedTuple):
+    panels: NDArray[np.uint8]
+    offsets: NDArray[np.int64]
+    """Of each panel, and of the last one's end."""
 
 
 class Matrices:
@@ -51,28 +57,38 @@ class Matrices:
                 pool.shutdown(cancel_futures=True)
 
     def _fill(self, group: Group) -> None:
-        table, format, blocks = self._tables[group], group[0].format, blocks_for(group[0].shape[1])
-        shape = len(table) - 1, blocks, form_for(self._isa, format).block_bytes
-        if not squeezed(self._isa, format):
-            with self._lock:
-                panels = self._arena.array(math.prod(shape)).reshape(shape)
-            self._pack(group, panels)
-            table[:] = address(panels) + np.arange(len(table)) * panels.strides[0]
-            return
-        self._pack(group, panels := np.empty(shape, np.uint8))
-        arguments = np.array(Squeeze.Arguments(address(panels), *shape[:2], address(table)), np.int64)
-        with self._lock:
-            table[0] = address(self._arena.array(panels.size))
-            self._compiler.function(Squeeze())(address(arguments), 0, 0)
-            self._arena.give_back(int(table[0] + panels.size - table[-1]))
+        identities = [weight.identity() for weight in group if weight.identity]
+        key = f"{source_digest()} {self._isa.name} {identities}" if len(identities) == len(group) else None
+        if not key or not (packed := self._cached(key)):
+            packed = self._pack(group)
+            if key:
+                cache_save("weights", f"{key} offsets", packed.offsets.tobytes())
+                cache_save("weights", key, packed.panels.data)
+        self._tables[group][:] = address(packed.panels) + packed.offsets
 
-    def _pack(self, group: Group, panels: NDArray[np.uint8]) -> None:
-        """Only quantised weights are cached. Packing the others is about as quick as reading a cached copy."""
-        ends = np.cumsum([blocks_for(weight.shape[0]) for weight in group])
-        for weight, part in zip(group, np.split(panels, ends[:-1]), strict=True):
-            identity = None if weight.format in FLOAT_TYPES else weight.identity
-            key, content = identity and f"{source_digest()} {self._isa.name} {identity()}", part.reshape(-1).data
-            if not key or cache_load("weights", key, content) is None:
-                form_for(self._isa, weight.format).pack(weight.read(), part)
-                if key:
-                    cache_save("weights", key, content)
+    def _cached(self, key: str) -> _Packed | None:
+        if (stored := cache_load("weights", f"{key} offsets")) is None:
+            return None
+        offsets = np.frombuffer(stored, np.int64)
+        with self._lock:
+            panels = self._arena.array(int(offsets[-1]))
+        return None if cache_load("weights", key, panels.data) is None else _Packed(panels, offsets)
+
+    def _pack(self, group: Group) -> _Packed:
+        form, squeezing = form_for(self._isa, group[0].format), squeezed(self._isa, group[0].format)
+        ends, blocks = np.cumsum([blocks_for(weight.shape[0]) for weight in group]), blocks_for(group[0].shape[1])
+        offsets = np.arange(ends[-1] + 1) * (blocks * form.block_bytes)
+        with self._lock:
+            plain = np.empty(offsets[-1], np.uint8) if squeezing else self._arena.array(int(offsets[-1]))
+        for weight, part in zip(group, np.split(plain.reshape(-1, blocks, form.block_bytes), ends[:-1]), strict=True):
+            form.pack(weight.read(), part)
+        if not squeezing:
+            return _Packed(plain, offsets)
+        arguments = np.array(Squeeze.Arguments(address(plain), ends[-1], blocks, address(offsets)), np.int64)
+        with self._lock:
+            panels = self._arena.array(len(plain))
+            offsets[0] = address(panels)
+            self._compiler.function(Squeeze())(address(arguments), 0, 0)
+            offsets -= address(panels)
+            self._arena.give_back(len(plain) - int(offsets[-1]))
+        return _Packed(panels[: offsets[-1]], offsets)
