@@ -35,7 +35,7 @@ class Lane:
         """The most tokens that it may come to have."""
         self.finished = False
         self.strategy = admit.strategy
-        self.guide = grammar and Guide(grammar, self.generation, self.tokens[self.reply_start :])
+        self.guide = Guide(grammar, self.generation, self.tokens[self.reply_start :]) if grammar else None
         self.spelling = ""
         """Prompt lookup's copy of the tokens."""
         self.pages = list(lease.pages) if lease else []
