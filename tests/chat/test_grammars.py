@@ -10,8 +10,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from runtime_host.chat import grammars as module
+from runtime_host.chat.checked import RequestError
 from runtime_host.chat.grammars import Grammars
-from runtime_host.chat.request import RequestError
 from runtime_host.chat.schemas import choice_rule, json_rule
 from runtime_host.scheduler import Job
 from runtime_host.serving import Unavailable, Worker

@@ -6,7 +6,7 @@ import re
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from runtime_host.chat.request import RequestError
+from runtime_host.chat.checked import RequestError
 from runtime_host.chat.schemas import choice_rule, json_rule, literal, regex_rule
 from support.servers import SHARED_DATA
 

@@ -148,6 +148,26 @@ def test_a_template_with_no_system_role_gets_that_text_from_the_user(tmp_path, s
     assert chat.text([turn("system", "A"), *user("b"), turn("assistant", "c"), turn("system", "D")]) == "[A\n\nb][c][D]"
 
 
+def test_two_user_turns_in_a_row_reach_every_template(chat):
+    for before in ([], conversation()[:-1], conversation()[:-2]):
+        assert re.findall("AAA|BBB", chat.text([*before, *user("AAA"), *user("BBB")])) == ["AAA", "BBB"]
+
+
+@pytest.mark.parametrize(
+    ("repeated", "expected"),
+    [("[{{ m.content }}]", "[a][b]"), ("{{ raise_exception('no') }}", "[a\n\nb]"), ("", "[a\n\nb]")],
+    ids=["taking", "refusing", "dropping"],
+)
+def test_user_turns_are_joined_only_for_a_template_that_needs_it(tmp_path, repeated, expected):
+    loop = "{% for m in messages %}{% if loop.first or loop.previtem.role != m.role %}[{{ m.content }}]{% else %}"
+    assert Chat(tmp_path, loop + repeated + "{% endif %}{% endfor %}").text([*user("a"), *user("b")]) == expected
+
+
+def test_a_past_refusal_is_the_assistants_text(tmp_path):
+    chat = Chat(tmp_path, TEMPLATE)
+    assert chat.ids([turn("assistant", None, refusal="No.")]) == chat.ids([turn("assistant", "No.")])
+
+
 def test_a_billing_header_does_not_reach_the_prompt(tmp_path):
     chat = Chat(tmp_path, TEMPLATE)
     parts = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: n=1;", "Be brief.")]

@@ -8,36 +8,11 @@ from runtime_host.chat import Alternatives, Checked, NamedTool, Request, Request
 
 from .http import Json
 from .openai_constraints import constraint_of
+from .translating import UNSUPPORTED, refuse
 
 TRANSLATED = {"messages", "chat_template_kwargs", "prompt", "echo", "logprobs", "tools", "tool_choice", "constraint"}
 SHARED = Request.model_fields.keys() - TRANSLATED
 """The fields that both routes pass on unchanged."""
-
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "audio": (),
-    "moderation": (),
-    "web_search_options": (),
-    "verbosity": ("medium",),
-    "suffix": ("",),
-    "best_of": (1,),
-    "priority": (0,),
-    "steering": ([], {}),
-    # Other servers' extensions.
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "chat_template": (),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "truncate_prompt_tokens": (),
-    "grammar": ("",),
-    "json_schema": (),
-    "guided_whitespace_pattern": (),
-    "guided_grammar": (),
-}
-"""Options that would change the reply and cannot be honoured, each with its values that ask for nothing."""
 
 
 class StreamOptions(Checked):
@@ -69,7 +44,7 @@ def chat_request(body: Json) -> Request:
     chat = ChatFields.parse(body)
     if chat.top_logprobs and not chat.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    _refuse(body, {"echo": (False,)})
+    refuse(body, {"echo": (False,)})
     return _request(
         body,
         "messages",
@@ -80,12 +55,13 @@ def chat_request(body: Json) -> Request:
 
 
 def completion_request(body: Json) -> Request:
+    refuse(body, {"add_special_tokens": (True,), "top_logprobs": (0,), "max_completion_tokens": ()})
     logprobs = body.get("logprobs")
     return _request(body, "prompt", echo=body.get("echo"), logprobs=None if logprobs is False else logprobs)
 
 
 def _request(body: Json, source: str, **own: object) -> Request:
-    _refuse(body, UNSUPPORTED)
+    refuse(body, UNSUPPORTED)
     if body.get(source) is None:
         raise RequestError(f"The {source} field is required.", source)
     own |= {
@@ -103,9 +79,3 @@ def _tool_choice(choice: object) -> object:
         case {"type": "function", "function": {"name": str(name)}}:
             return NamedTool(name=name)
     raise RequestError("tool_choice should be auto, none, required or a named function.", "tool_choice")
-
-
-def _refuse(body: Json, options: dict[str, tuple[object, ...]]) -> None:
-    for name, harmless in options.items():
-        if body.get(name) not in (None, *harmless):
-            raise RequestError(f"This server does not support {name}. Leave it out.", name, "unsupported_parameter")

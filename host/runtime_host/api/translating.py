@@ -1,4 +1,4 @@
-"""What Responses and Messages share on the way in: turns made from parts, and errors in the caller's own terms."""
+"""What the protocols share on the way in: refusals, turns made from parts, and errors in the caller's own terms."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +8,6 @@ from runtime_host.chat import Checked, RequestError
 
 from .http import Json
 from .openai_constraints import constraint_of
-from .openai_requests import UNSUPPORTED
 
 PASSED_ON = (
     "temperature",
@@ -25,6 +24,38 @@ PASSED_ON = (
     "chat_template_kwargs",
 )
 """The fields that mean the same in every protocol."""
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "audio": (),
+    "moderation": (),
+    "web_search_options": (),
+    "verbosity": ("medium",),
+    "suffix": ("",),
+    "best_of": (1,),
+    "priority": (0,),
+    "steering": ([], {}),
+    # Other servers' extensions.
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "chat_template": (),
+    "min_tokens": (0,),
+    "stop_token_ids": ([],),
+    "truncate_prompt_tokens": (),
+    "grammar": ("",),
+    "json_schema": (),
+    "guided_whitespace_pattern": (),
+    "guided_grammar": (),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "prompt_logprobs": (),
+    "skip_special_tokens": (True,),
+    "include_stop_str_in_output": (False,),
+    "use_beam_search": (False,),
+    "typical_p": (1,),
+}
+"""Options that would change the reply and cannot be honoured, each with its values that ask for nothing."""
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 

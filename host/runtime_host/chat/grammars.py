@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from runtime_host.serving import Worker
 from runtime_host.spec import GrammarError
 
-from .request import RequestError
+from .checked import RequestError
 
 CACHED = 64
 MOST_CHARACTERS = 1 << 20

@@ -9,8 +9,7 @@ from pydantic_core import from_json
 
 from runtime_host.spec import MOST_ALTERNATIVES
 
-from .checked import Checked
-from .checked import RequestError as RequestError
+from .checked import Checked, RequestError
 from .constraints import Constraint, StructuralTags
 
 MOST_CHOICES = 128
@@ -77,7 +76,11 @@ class Message(Checked):
             texts = map(_text_of, content)
             content = "\n".join(text for text in texts if role != "system" or not text.startswith(BILLING_HEADER))
         if content is None and role == "assistant":
-            content = ""
+            content = fields.get("refusal") or ""
+        if fields.get("function_call"):
+            raise ValueError("function_call is not supported, so give the call in tool_calls")
+        if fields.get("tool_calls") and role != "assistant":
+            raise ValueError("only an assistant's message may have tool_calls")
         if isinstance(reasoning := fields.get("reasoning"), str) and not fields.get("reasoning_content"):
             fields = {**fields, "reasoning_content": reasoning}
         return {**fields, "content": content, "tool_calls": fields.get("tool_calls") or None}

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from .checked import RequestError
 from .grammars import DEADLINE_SECONDS, MOST_CHARACTERS
 from .keywords import Place, Rewrite, Unenforceable
-from .request import RequestError
 
 LAYOUT = {"whitespace_pattern": r" |\n{1,2}[ \t]{0,32}", "json_allowed_escapes": 'nrbtf"\\'}
 r"""There is no \u, with which a key could spell a listed property another way, and so escape its schema."""

@@ -47,8 +47,9 @@ class Template:
         self.controls = Controls(tokenizer.backend_tokenizer, source + GENERIC_TAGS)
         self.thinking = thinking_of(source)
         self._reserved = {"messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
-        self._leading_system = self._shows_system("system", "user")
-        self._later_system = self._shows_system("user", "assistant", "system", "user")
+        self._leading_system = self._shows("system", "user")
+        self._later_system = self._shows("user", "assistant", "system", "user")
+        self._repeated_user = self._shows("user", "user")
 
     @cached_property
     def history(self) -> History:
@@ -81,7 +82,7 @@ class Template:
         return {"type": "function", "function": self.controls.defuse_all(function)}
 
     def _turns(self, messages: Sequence[Message], instructions: Sequence[str] = ()) -> list[Turn]:
-        """Merge the leading system messages. Later ones stay in place, as a user's text if the template needs that."""
+        """Merge the leading system messages. Later ones become a user's text, and users' turns join, where needed."""
         leading = [message.content for message in takewhile(lambda each: each.role in SYSTEM_ROLES, messages)]
         system = [*leading, *instructions]
         merged = [Message(role="system", content="\n\n".join(system))] if system else []
@@ -97,7 +98,8 @@ class Template:
                 turn["role"] = message.role
             if message.tool_calls:
                 turn["tool_calls"] = self.controls.defuse_all(turn["tool_calls"])
-            if (recast or after_recast) and turns and turns[-1]["role"] == turn["role"] == "user":
+            joins = recast or after_recast or not self._repeated_user
+            if joins and turns and turns[-1]["role"] == turn["role"] == "user":
                 turns[-1]["content"] += "\n\n" + turn["content"]
             else:
                 turns.append(turn)
@@ -110,11 +112,12 @@ class Template:
         )
         return text
 
-    def _shows_system(self, *roles: str) -> bool:
-        """Some templates refuse a system message in this place, and some drop it."""
-        turns = [{"role": role, "content": PROBE if role == "system" else "Hi"} for role in roles]
+    def _shows(self, *roles: str) -> bool:
+        """Whether the template takes the last two of these turns. Some refuse such an order, and some drop a turn."""
+        turns = [{"role": role, "content": f"{PROBE} {index}"} for index, role in enumerate(roles)]
         try:
-            return PROBE in self._apply({}, turns)
+            text = self._apply({}, turns)
+            return all(turn["content"] in text for turn in turns[-2:])
         except TemplateSyntaxError as error:
             raise LoadError(f"Line {error.lineno} of the chat template is invalid: {error.message}") from error
         except Exception:
