@@ -173,4 +173,7 @@ def _environment(threads: int) -> dict[str, str]:
         **dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"),
         **dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS"), str(threads)),
         "OMP_WAIT_POLICY": "PASSIVE",
+        # Left to itself, glibc keeps the memory of the tensors that loading has freed.
+        "MALLOC_MMAP_THRESHOLD_": str(2 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(4 << 20),
     }

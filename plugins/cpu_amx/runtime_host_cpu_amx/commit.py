@@ -16,7 +16,7 @@ from .memory import HUGE_PAGE, SYSTEM_PAGE, Arena, address
 from .pools import Pool
 from .team import Team
 
-RESERVE_BYTES = 128 << 20
+RESERVE_BYTES = 96 << 20
 
 
 @dataclass(frozen=True)
