@@ -1,6 +1,7 @@
 """Lanes under grammars: how they end, what they cost in steps, and whom a failure reaches."""
 
 import re
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -80,6 +81,13 @@ def test_how_a_reply_ends_when_the_model_wants_to_stop(engine, source, fields, e
     [grammar] = compile_grammars(engine, [source])
     emit = engine.alone(job(grammar, sampling=Sampling(((END, 100.0),)), **fields))
     assert (text(emit), emit.finish) == (expected, finish)
+
+
+@pytest.mark.parametrize("vocabulary", [159, 160, 161])
+def test_ignore_eos_works_whatever_the_vocabularys_size(tmp_path, vocabulary):
+    with closing(Driver(cpu_engine(save_tiny_model(tmp_path, vocab_size=vocabulary)))) as engine:
+        [grammar] = compile_grammars(engine, ["start: /[0-9]+/"])
+        assert re.fullmatch("[0-9]+", text(engine.alone(job(grammar, stop_tokens=frozenset(), max_tokens=30))))
 
 
 def test_a_grammar_or_tokenizer_that_cannot_be_used_is_an_error(engine):

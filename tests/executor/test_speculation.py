@@ -79,6 +79,11 @@ def test_a_cheap_drafter_that_agrees_pays(gain, folder, own):
     assert gain(strategy, Sampling(), (1, 0.02), (0.1, 0.002)) > 1.5
 
 
+def test_a_draft_model_with_a_shorter_context_drafts_as_far_as_that(gain, tmp_path):
+    shorter = Artifact(save_tiny_model(tmp_path, max_position_embeddings=750))
+    assert 1.3 < gain(Strategy("draft_model", shorter), Sampling(), (1, 0.02), (0.1, 0.002)) < 2.1
+
+
 def test_a_drafter_as_slow_as_the_model_costs_under_three_percent(gain):
     assert gain(Strategy("self_draft"), Sampling(), (1, 0.1), (1, 0.1)) > 0.97
 
@@ -116,7 +121,6 @@ def test_strategies_that_cannot_run_are_refused(folder, tmp_path):
         "Unknown strategy 'medusa'": Strategy("medusa"),
         "larger format": Strategy("self_draft"),
         "has 99 tokens": Strategy("draft_model", Artifact(save_tiny_model(tmp_path / "a", vocab_size=99, **LONG))),
-        "outside this model's range": Strategy("draft_model", Artifact(save_tiny_model(tmp_path / "b"))),
     }
     with closing(cpu_engine(folder, quantize="q4_0")) as engine:
         for cause, strategy in refused.items():

@@ -6,9 +6,9 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoConfig
 
 from runtime_host import models
-from runtime_host.executor.lowering import compile_graph
+from runtime_host.executor.lowering import compile_graph, with_spaces
 from runtime_host.models import load_model
-from runtime_host.spec import Batch, Embed, KVSpace, Linear
+from runtime_host.spec import Batch, Embed, KVSpace, Linear, LoadError
 from support.running import MOST_ROWS, Sequences, model_logits, random_tokens
 from support.tiny_models import edit_config, oracle_logits, save_tiny_model
 
@@ -116,3 +116,11 @@ def test_hub_cache_links_are_followed(device, tmp_path):
     assert len(list(snapshot.glob("*.safetensors"))) > 1
     logits = model_logits(device, load_model(snapshot, None), TOKENS)
     np.testing.assert_allclose(logits, oracle_logits(blobs, TOKENS), atol=1e-4)
+
+
+def test_keys_and_values_can_be_kept_in_q8_0_if_the_head_size_allows(device, tmp_path):
+    folder, tokens = save_tiny_model(tmp_path / "fits", head_dim=32), random_tokens(70)
+    logits = model_logits(device, with_spaces(load_model(folder), format="q8_0"), tokens)
+    assert 1e-3 < np.abs(logits - oracle_logits(folder, tokens)).mean() < 0.05
+    with pytest.raises(LoadError, match="head size that 32 divides, not 16"):
+        with_spaces(load_model(save_tiny_model(tmp_path / "odd")), format="q8_0")

@@ -91,3 +91,18 @@ def test_cancelling_frees_the_lane_at_once_and_keeps_its_work(start, ticks):
 def test_lanes_are_given_in_order_of_arrival(start):
     scheduler, _ = start(*(([index], 3) for index in range(5)), max_lanes=2)
     assert list(finish(scheduler)) == [0, 1, 2, 3, 4]
+
+
+def test_a_job_that_waits_for_a_shared_prefix_keeps_its_place(start):
+    shared = random_tokens(600)
+    scheduler, _ = start((shared, 30), (shared, 30), ([1], 1), max_lanes=2)
+    assert list(finish(scheduler)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("jobs", "options"), [(8, {}), (2, {"kv_tokens": 3200})], ids=["for a prefix", "for pages"])
+def test_waiting_does_not_search_the_cache_every_tick(start, monkeypatch, jobs, options):
+    scheduler, engine = start(*[(random_tokens(3000), 190)] * jobs, **options)
+    pool, searches = engine.engine._pool, []
+    monkeypatch.setattr(pool, "match", lambda *asked, match=pool.match: searches.append(1) or match(*asked))
+    finish(scheduler)
+    assert len(searches) <= 4 * jobs

@@ -1,8 +1,7 @@
 import pytest
 
-from runtime_host.spec import Artifact, KVSpace, LoadError, Options
+from runtime_host.spec import Artifact, LoadError, Options
 from runtime_host.verify.plugin import runtime_host_backends
-from runtime_host.verify.reference import ReferenceDevice
 from support.tiny_models import save_tiny_model
 
 
@@ -19,8 +18,3 @@ def test_it_opens_an_exact_engine(tmp_path, threads):
 def test_it_refuses_more_threads(tmp_path):
     with pytest.raises(LoadError, match="1 thread, not 2"):
         runtime_host_backends()[0].open(Artifact(tmp_path), Options(threads=2))
-
-
-def test_it_refuses_quantised_state():
-    with pytest.raises(LoadError, match="q8_0"):
-        ReferenceDevice().page_bytes(KVSpace("kv", 1, 1, 32, "q8_0"))

@@ -40,7 +40,7 @@ class Lexicon:
         return LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
     def _mask(self, tokens: Iterable[int]) -> Ints:
-        bits = np.zeros(-(-self.size // 32) * 32, np.bool_)
+        bits = np.zeros((self.size // 32 + 1) * 32, np.bool_)  # As long as llguidance's, which have a spare bit.
         bits[list(tokens)] = True
         return np.packbits(bits, bitorder="little").view(np.int32)
 

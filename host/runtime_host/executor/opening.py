@@ -1,6 +1,9 @@
 """Loads a model onto a Device, and sizes its page pool."""
 
+import hashlib
 from functools import partial
+from importlib.metadata import version
+from pathlib import Path
 
 from runtime_host.models import load_model
 from runtime_host.spec import PAGE_TOKENS, Artifact, Device, Engine, EngineInfo, Linear, LoadError, Options
@@ -13,8 +16,8 @@ from .strategies import load_strategy
 LANES = 32
 TICK_ROWS = 256
 """Enough rows to keep a CPU's products at full speed, and few enough that a new request waits little."""
-POOL_SHARE = 0.5
-"""Of the memory that is free once the weights are loaded."""
+POOL_SHARE = 0.4
+"""Of the memory that is free once the weights are loaded. A draft model may need as much again."""
 
 
 def open_engine(device: Device, artifact: Artifact, options: Options) -> Engine:
@@ -41,7 +44,7 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
     precision = options.quantize or model.precision
     features = ("seeds", "strategies", "grammars", "logprobs", "prompt_logprobs", "logit_bias", "penalties")
     info = EngineInfo(
-        arithmetic_id=f"{device.arithmetic_id}/{precision}/kv-{options.kv_cache or model.precision}",
+        arithmetic_id=f"{device.arithmetic_id}/{_host_digest()}/{precision}/kv-{options.kv_cache or model.precision}",
         capabilities={"exact": device.exact, **dict.fromkeys(features, True)},
         vocabulary=model.vocabulary,
         context=min(model.context, pages * PAGE_TOKENS),
@@ -55,6 +58,14 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
         spaces=model.spaces,
     )
     return Executor(device, program, info, partial(load_strategy, device, model, info))
+
+
+def _host_digest() -> str:
+    """Of what the host adds to any Device's arithmetic: Graphs, lowerings, rope tables, the quantiser and the draw."""
+    host = Path(__file__).parents[1]
+    patterns = "spec/*.py", "models/*.py", "executor/lowering.py", "executor/sampling.py"
+    sources = (source.read_bytes() for pattern in patterns for source in sorted(host.glob(pattern)))
+    return hashlib.sha256(b"".join([version("gguf").encode(), *sources])).hexdigest()[:8]
 
 
 def _pool_size(options: Options, useful: int, fitting: int) -> int:

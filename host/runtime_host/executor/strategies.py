@@ -31,12 +31,12 @@ def _self_draft(device: Device, model: Model, info: EngineInfo) -> Drafter:
     if "q4_0" not in device.formats or info.precision == "q4_0":
         raise LoadError("A model drafts for itself in q4_0, so it must run in a larger format on a backend with q4_0.")
     program = compile_graph(model.sampler, device, info.tick_rows, info.max_lanes, "q4_0")
-    return Drafter(program, [space.name for space in model.spaces], True, info.tick_rows)
+    return Drafter(program, [space.name for space in model.spaces], True, info.tick_rows, info.context)
 
 
 def _draft_model(device: Device, info: EngineInfo, artifact: Artifact) -> Drafter:
     try:
-        model = load_model(artifact.path, info.context)
+        model = load_model(artifact.path, min(load_model(artifact.path).context, info.context))
     except LoadError as error:
         raise LoadError(f"The draft model cannot be used: {error}") from error
     if model.vocabulary != info.vocabulary:
@@ -46,8 +46,9 @@ def _draft_model(device: Device, info: EngineInfo, artifact: Artifact) -> Drafte
     program = compile_graph(
         model.sampler, device, info.tick_rows, info.max_lanes, "q8_0" if "q8_0" in device.formats else None
     )
-    if info.pages * (info.page_bytes + sum(map(device.page_bytes, model.spaces))) > device.free_bytes():
-        raise LoadError("The draft model's KV pool does not fit in free memory. Lower --kv-tokens.")
+    fitting = device.free_bytes() // (info.page_bytes + sum(map(device.page_bytes, model.spaces)))
+    if fitting < info.pages:
+        raise LoadError(f"With the draft model, free memory holds at most --kv-tokens {fitting * info.page_tokens}.")
     for space in model.spaces:
         device.allocate(space, info.pages)
-    return Drafter(program, [space.name for space in model.spaces], False, info.tick_rows)
+    return Drafter(program, [space.name for space in model.spaces], False, info.tick_rows, model.context)

@@ -39,6 +39,8 @@ class _Task:
     prefill_end: int = 0
     scored: int = 0
     cached: int | None = None
+    follows: "tuple[_Task, int] | None" = None
+    """While it waits for another task to compute their shared prefix: that task, and the prefix's length."""
 
     @property
     def prefill_left(self) -> int:
@@ -58,6 +60,8 @@ class Scheduler:
         self._waiting: OrderedDict[int, _Task] = OrderedDict()
         self._running: dict[int, _Task] = {}
         self._sequence = count(1)
+        self._stalled = False
+        """The head of the queue does not fit, and will not until a lane ends."""
 
     @property
     def busy(self) -> bool:
@@ -70,17 +74,18 @@ class Scheduler:
         """Free a job's lane now. What it computed stays cached. A job that has ended is no error."""
         if job_id in self._running:
             self._retire([job_id])
-        self._waiting.pop(job_id, None)
+        if self._waiting.pop(job_id, None):
+            self._stalled = False
 
     def step(self, decode_steps: int = 1) -> list[Update]:
         """Run one tick. When there is only decoding to do, it may be `decode_steps` steps long."""
-        if self._waiting or any(task.prefill_left for task in self._running.values()):
+        if self._may_admit() or any(task.prefill_left for task in self._running.values()):
             decode_steps = 1
         if self._growth(decode_steps) > self._room():
             decode_steps = 1
             self._preempt()
         decodes = [Decode(lane, decode_steps) for lane, task in self._running.items() if not task.prefill_left]
-        admits = self._admit() if self._waiting else []
+        admits = self._admit() if self._may_admit() else []
         prefills = self._share(self._info.tick_rows - len(decodes))
         events = self._engine.tick(TickPlan(next(self._sequence), (), admits, prefills, decodes))
         for prefill in prefills:
@@ -100,8 +105,12 @@ class Scheduler:
 
     def _retire(self, lanes: list[int]) -> None:
         self._engine.tick(TickPlan(next(self._sequence), [Retire(lane) for lane in lanes]))
+        self._stalled = False
         for lane in lanes:
             del self._running[lane]
+
+    def _may_admit(self) -> bool:
+        return bool(self._waiting) and not self._stalled and len(self._running) < self._info.max_lanes
 
     def _pages(self, tokens: int) -> int:
         return -(-tokens // self._info.page_tokens)
@@ -124,11 +133,12 @@ class Scheduler:
 
     def _admit(self) -> list[Admit]:
         admits: list[Admit] = []
-        promised = 0
+        promised = followers = 0
         for lane, task in self._waiting.items():
-            if len(self._running) == self._info.max_lanes:
+            if len(self._running) + followers == self._info.max_lanes:
                 break
             if self._follows_another(task):
+                followers += 1  # Its lane is kept for it.
                 continue
             generation, seed = task.job.generation, None
             if self._seeds:  # The last token is always run, for its logits.
@@ -140,6 +150,7 @@ class Scheduler:
             if promised + len(self._running) > self._room():
                 if seed:
                     self._engine.seed_release(seed.handle)
+                self._stalled = not followers and not admits
                 break
             task.position, task.prefill_end = start, len(task.tokens)
             task.cached = start if task.cached is None else task.cached
@@ -158,6 +169,9 @@ class Scheduler:
         if not self._seeds or task.score_from:
             return False
         page = self._info.page_tokens
+        if task.follows and task.follows[0].job.id in self._running and task.follows[0].position < task.follows[1]:
+            return True
+        task.follows = None
         for other in self._running.values():
             start = other.position // page * page
             end = start + page
@@ -168,7 +182,12 @@ class Scheduler:
                 and other.tokens[start:end] == task.tokens[start:end]
                 and other.tokens[:start] == task.tokens[:start]
             ):
-                return self._engine.space_match(task.tokens[:end], task.job.generation.namespace) < end
+                if self._engine.space_match(task.tokens[:end], task.job.generation.namespace) >= end:
+                    return False
+                last = min(other.prefill_end, len(task.tokens) - 1)
+                shared = next((at for at in range(end, last) if other.tokens[at] != task.tokens[at]), last)
+                task.follows = other, shared // page * page
+                return True
         return False
 
     def _share(self, rows: int) -> list[Prefill]:

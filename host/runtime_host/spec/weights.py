@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib.metadata import version
 from typing import Any, Literal
 
 import ml_dtypes
@@ -41,6 +43,11 @@ def decode(stored: NDArray[Any], format: Format) -> Floats:
     return gguf.dequantize(stored, gguf.GGMLQuantizationType[format.upper()])
 
 
+@cache
+def _quantiser_version() -> str:
+    return version("gguf")
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
     """A vector, or a matrix of shape (outputs, inputs). Ops that share a tensor hold the same Weight."""
@@ -71,5 +78,5 @@ class Weight:
         if format == self.format:
             return self
         source = self.identity
-        identity = (lambda: f"{source()} {format}") if source else None
+        identity = (lambda: f"{source()} {format} by gguf {_quantiser_version()}") if source else None
         return replace(self, format=format, read=lambda: encode(self.floats(), format), identity=identity)

@@ -43,11 +43,8 @@ class ReferenceDevice:
 
     @property
     def arithmetic_id(self) -> str:
-        # The lowerings and the host's sampler are this Device's kernels too, and NumPy picks its loops by CPU.
-        host = Path(__file__).parents[1]
-        sources = [Path(__file__), host / "executor/sampling.py", *sorted(host.glob("spec/*.py"))]
-        loops = repr(np.lib.introspect.opt_func_info()).encode()
-        digest = hashlib.sha256(b"".join([loops, *(source.read_bytes() for source in sources)])).hexdigest()
+        loops = repr(np.lib.introspect.opt_func_info()).encode()  # NumPy picks them by CPU.
+        digest = hashlib.sha256(loops + Path(__file__).read_bytes()).hexdigest()
         return f"reference/{platform.machine()}/numpy-{np.__version__}/{digest[:16]}"
 
     def free_bytes(self) -> int:

@@ -28,7 +28,7 @@ class CpuDevice:
 
     def __init__(self, threads: int | None = None, isa: Isa | None = None) -> None:
         isa, threads = isa or available()[0], threads or available_threads()
-        self.arithmetic_id = f"cpu_amx/{isa.name}/{source_digest()}"
+        self.arithmetic_id = f"cpu_amx/{isa.triple.partition('-')[0]}-{isa.name}/{source_digest()}"
         self._shop = Workshop(isa, threads)
 
     def free_bytes(self) -> int:

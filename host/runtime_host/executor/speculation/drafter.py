@@ -20,7 +20,8 @@ class Drafter:
     spaces, it reads the target's state, and writes only past the lane's position, where the target will write again.
     """
 
-    def __init__(self, program: Program, spaces: Sequence[str], shared: bool, most_rows: int) -> None:
+    def __init__(self, program: Program, spaces: Sequence[str], shared: bool, most_rows: int, context: int) -> None:
+        self.context = context
         self._program, self._spaces, self._shared, self._most_rows = program, spaces, shared, most_rows
 
     def position(self, lane: Lane) -> int:

@@ -90,7 +90,7 @@ class Speculator:
     def _draft(self, drafter: Drafter, costs: Costs, bar: float, share: int) -> None:
         price = costs.tokens_for(costs.draft_step, len(self._chains))
         reached: dict[Lane, int] = {}
-        chains = self._chains
+        chains = [chain for chain in self._chains if chain.known + chain.limit <= drafter.context]
         while len(chains) * (costs.draft_chance - bar) > price:
             for chain in chains:  # Lookup is free, so it wins even where it is somewhat less sure.
                 self._look_up(chain, bar, costs.draft_chance - price / len(self._chains))
