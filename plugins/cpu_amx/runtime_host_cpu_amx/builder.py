@@ -5,7 +5,7 @@ work on a row while it is in the cache. A Llama layer comes to ten phases.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import singledispatchmethod
 from itertools import chain
@@ -57,12 +57,12 @@ class Builder:
         self.scratch_bytes = PLAIN_BYTES
         self.draws: Draws | None = None
 
-    def build(self, graph: Graph) -> None:
+    def build(self, graph: Graph, watch: Callable[[Sequence[Op]], Iterable[Op]] = iter) -> None:
         self._readers.update(chain(graph.outputs.values(), *(op.sources for op in graph.ops)))
         for op in graph.ops:
             if isinstance(op, spec.Linear):
                 self._siblings[op.x, op.weight.format].append(op)
-        for op in graph.ops if self._inputs else spec.progress(graph.ops, "Compiling kernels"):
+        for op in watch(graph.ops):
             self._add(op)
             if not isinstance(op, spec.Map):
                 self._done_with(op.sources)

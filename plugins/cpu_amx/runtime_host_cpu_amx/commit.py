@@ -41,7 +41,7 @@ class Committer:
         for pool in self.pools:
             if pool.committed < pool.wanted:
                 start = pool.committed
-                end = min(max(pool.wanted, start + 2 * self._team.threads * HUGE_PAGE), pool.size)
+                end = min(max(pool.wanted, start + 2 * self._team.threads * HUGE_PAGE), pool.pages.size)
                 count = -(-(end - start) // HUGE_PAGE)
                 self._job[:], pool.committed = (pool.address + start, count), start + count * HUGE_PAGE
                 self._team.run(self._crew)
@@ -49,8 +49,9 @@ class Committer:
     def while_idle(self) -> bool:
         """Do a little, and say whether there was anything to do. Meeting a step only touches some memory twice."""
         for pool in self.pools:
-            if (start := pool.committed) < min(pool.wanted + RESERVE_BYTES, pool.size):
-                pool.committed = start + HUGE_PAGE
-                self._touch(address(pool.base), start // HUGE_PAGE, 0)
+            pages, start = pool.pages, pool.committed  # Holding the pages keeps them mapped.
+            if start < min(pool.wanted + RESERVE_BYTES, pages.size):
+                pool.committed, argument = start + HUGE_PAGE, np.array([address(pages) + start])
+                self._touch(address(argument), 0, 0)
                 return True
         return False

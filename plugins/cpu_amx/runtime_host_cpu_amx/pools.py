@@ -27,24 +27,24 @@ class Pool:
             self.page_bytes = space.layers * self.layer_bytes
         self.base = np.zeros(1, np.int64)
         """The address of page 0. Programs are built before there is one."""
-        self.address = self.size = 0
+        self.pages, self.address = np.zeros((0, 0), np.uint8), 0
         self.wanted = self.committed = 0
         """How many bytes from its start have been used, and how many are backed by memory."""
 
     def allocate(self, pages: int) -> None:
-        self._pages = reserve(pages * self.page_bytes).reshape(pages, self.page_bytes)
-        self.size = self._pages.size
-        self.base[0] = self.address = address(self._pages)
+        self.pages = reserve(pages * self.page_bytes).reshape(pages, self.page_bytes)
+        self.wanted = self.committed = 0
+        self.base[0] = self.address = address(self.pages)
 
     def read(self, page: int) -> bytes:
-        return bytes(self._pages[page].data)
+        return bytes(self.pages[page].data)
 
     def write(self, page: int, content: bytes) -> None:
-        self._pages[page] = np.frombuffer(content, np.uint8)
+        self.pages[page] = np.frombuffer(content, np.uint8)
         if isinstance(self.space, KVSpace):  # Stale values get a weight of zero, so they must be finite.
             form = self.heads.forms(self._isa)[1]
             start, dtype = form.floats
-            blocks = self._pages[page].reshape(-1, 2, self.heads.blocks, form.block_bytes)
+            blocks = self.pages[page].reshape(-1, 2, self.heads.blocks, form.block_bytes)
             numbers = blocks[:, 1, :, start:].view(f"u{dtype.itemsize}")
             exponent = np.array(np.inf, dtype).view(numbers.dtype)
             numbers[numbers & exponent == exponent] = 0

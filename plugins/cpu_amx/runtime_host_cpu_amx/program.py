@@ -1,6 +1,6 @@
 """A compiled Graph: write the batch, make one native call, read the results."""
 
-from runtime_host.spec import Batch, Graph, Result
+from runtime_host.spec import Batch, Graph, Result, progress
 
 from .buffers import Buffers
 from .builder import Builder
@@ -14,7 +14,7 @@ class CpuProgram:
         arena, team, self._shop = Arena(), shop.team, shop
         self._feed = Feed(arena, most_rows, most_picks)
         self._builder = builder = Builder(shop, arena, self._feed, Buffers(arena, most_rows, most_picks))
-        builder.build(graph)
+        builder.build(graph, lambda ops: progress(ops, "Compiling kernels"))
         shop.matrices.fill()
         self._outputs = [(name, builder.result(op), op.picked) for name, op in graph.outputs.items()]
         share = -(-builder.scratch_bytes // SYSTEM_PAGE) * SYSTEM_PAGE

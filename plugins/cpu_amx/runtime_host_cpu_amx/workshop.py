@@ -23,12 +23,9 @@ class Workshop:
     def pool(self, space: StateSpace) -> Pool:
         if space not in self._pools:
             self._pools[space] = Pool(space, self.isa)
+            self.committer.pools.append(self._pools[space])
         return self._pools[space]
 
     def allocate(self, space: StateSpace, pages: int) -> None:
-        pool = self.pool(space)
-        if pool.size:
-            raise ValueError(f"{space.name} is allocated already")
-        pool.allocate(pages)
-        self.committer.pools.append(pool)
+        self.pool(space).allocate(pages)
         self.team.wake()
