@@ -110,7 +110,9 @@ def test_lookup_follows_the_longest_match_and_then_the_latest(tokens, expected):
     assert (guess and guess.token) == expected
 
 
-@pytest.mark.parametrize(("quantize", "name"), [(None, "self_draft"), ("q8_0", "prompt_lookup")])
+@pytest.mark.parametrize(
+    ("quantize", "name"), [(None, "self_draft"), ("q8_0", "self_draft"), ("q4_0", "prompt_lookup")]
+)
 def test_auto_is_certified_to_change_nothing(folder, quantize, name):
     with closing(cpu_engine(folder, quantize=quantize)) as engine:
         assert certify(engine, Strategy("auto")) == (0, name, Exactness.SEED_PATH_INVARIANT)

@@ -3,20 +3,20 @@
 import math
 
 from runtime_host.models import Model, load_model
-from runtime_host.spec import FLOAT_TYPES, Artifact, Device, EngineInfo, Linear, LoadError, Strategy
+from runtime_host.spec import Artifact, Device, EngineInfo, Linear, LoadError, Strategy
 
 from .lowering import compile_graph, with_spaces
 from .speculation import Drafter, Speculator
 
 MOST_AUTO_WEIGHTS = 400_000_000
-"""Up to here a 4-bit copy takes under 225 MB, which "auto" may spend without being asked."""
+"""Up to here a 4-bit copy takes about 250 MB at most, which "auto" may spend without being asked."""
 
 
 def load_strategy(device: Device, model: Model, info: EngineInfo, strategy: Strategy) -> Speculator:
     match strategy:
         case Strategy("auto", None):
             weights = sum(math.prod(op.weight.shape) for op in model.decoder.ops if isinstance(op, Linear))
-            pays = "q4_0" in device.formats and info.precision in FLOAT_TYPES and weights <= MOST_AUTO_WEIGHTS
+            pays = "q4_0" in device.formats and info.precision != "q4_0" and weights <= MOST_AUTO_WEIGHTS
             return load_strategy(device, model, info, Strategy("self_draft" if pays else "prompt_lookup"))
         case Strategy("prompt_lookup", None):
             return Speculator(strategy.name)
