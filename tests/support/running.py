@@ -26,6 +26,7 @@ class Sequences:
 
     def __init__(self, device, spaces, count=1, longest=MOST_ROWS):
         self.pages = {}
+        self.recurrent = {space.name for space in spaces if not isinstance(space, KVSpace)}
         for space in spaces:
             each = -(-longest // PAGE_TOKENS) if isinstance(space, KVSpace) else 1
             device.allocate(space, count * each)
@@ -35,7 +36,10 @@ class Sequences:
 
     def segment(self, index, position, rows, **lengths):
         """Rows of sequence `index`. `lengths` are for the spaces that another Graph filled."""
-        extents = {name: Extent(pages[index], lengths.get(name, position + rows)) for name, pages in self.pages.items()}
+        extents = {
+            name: Extent(pages[index] * (rows + 1 if name in self.recurrent else 1), lengths.get(name, position + rows))
+            for name, pages in self.pages.items()
+        }
         return Segment(position, rows, extents)
 
     def run(self, program, sequences, chunk=MOST_ROWS, lengths=None):

@@ -78,8 +78,8 @@ def with_spaces(model: Model, **changes: Any) -> Model:
     def change(space: StateSpace) -> StateSpace:
         return replace(space, **changes) if isinstance(space, KVSpace) else space
 
-    decoder = _rewrite(model.decoder, lambda op: _substitute(op, KVSpace, change))
-    return replace(model, decoder=decoder, spaces=tuple(map(change, model.spaces)))
+    whole = _rewrite(Graph(model.decoder.outputs, model.hidden), lambda op: _substitute(op, KVSpace, change))
+    return replace(model, decoder=Graph(whole.outputs), spaces=tuple(map(change, model.spaces)), hidden=whole.effects)
 
 
 def _lower_ops(graph: Graph, known: Set[type[Op]]) -> Graph:

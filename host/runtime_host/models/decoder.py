@@ -40,6 +40,8 @@ class Model:
     context: int
     precision: Format
     """The format that the matrices were published in."""
+    hidden: tuple[Op, ...]
+    """The residual stream as it enters each layer."""
 
     @property
     def sampler(self) -> Graph:
@@ -72,11 +74,11 @@ class Decoder:
             raise LoadError(f"a context of {context} tokens is outside this model's range, 1 to {limit}")
         embeddings, head = self.token_tables()
         angles = Embed(config.rope_parameters.table(context, config.head_size), by="position")
-        x: Op = Embed(embeddings)
+        hidden: list[Op] = [Embed(embeddings)]
         for layer in range(config.num_hidden_layers):
-            x = self.layer(x, angles, layer)
-        logits = Linear(self.norm(x, "model.norm"), head)
-        return Model(Graph({"logits": logits}), (self.space,), config.vocab_size, context, self.checkpoint.precision)
+            hidden.append(self.layer(hidden[-1], angles, layer))
+        graph = Graph({"logits": Linear(self.norm(hidden.pop(), "model.norm"), head)})
+        return Model(graph, (self.space,), config.vocab_size, context, self.checkpoint.precision, tuple(hidden))
 
     def token_tables(self) -> tuple[Weight, Weight]:
         """The embeddings and the head. A tied checkpoint may store either or both; if the two differ, they count."""

@@ -218,6 +218,7 @@ class Attend(Op):
         self.require(self.queries.width % stored == 0, f"the queries' width is no multiple of {stored}")
         self.require(not self.picked and 0 <= self.layer < self.space.layers, "it needs all rows and a real layer")
         self.require(self.causal or self.window is None, "only causal attention has a window")
+        self.require(self.space.window in (None, self.window), "its window is not its ring's")
         return self.queries.width
 
 

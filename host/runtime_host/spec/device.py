@@ -15,7 +15,11 @@ class Extent(NamedTuple):
     """A sequence's part of one state space."""
 
     pages: Sequence[int]
-    """In order of position. A RecurrentSpace has one."""
+    """In order of position. In a ring, those that lie wholly behind the first row's window are any pages at all.
+
+    A RecurrentSpace has one more than the segment has rows: row `i` reads page `i` (or zeros, at position 0), and
+    writes page `i + 1`. A page that is named again at once is updated in place; the others are left for rolling back.
+    """
     length: int
     """How many positions hold state once this step has run. What lies past them is stale, and must not count."""
 

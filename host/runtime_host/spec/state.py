@@ -17,6 +17,8 @@ class KVSpace:
     heads: int
     head_size: int
     format: Format
+    window: int | None = None
+    """If set, the space is a ring: no row looks further back than this, so older pages are taken for other uses."""
 
     def __post_init__(self) -> None:
         if self.format not in FLOAT_TYPES and self.head_size % BLOCK:

@@ -139,12 +139,12 @@ class ReferenceDevice:
         return mixed.ravel()
 
     def _scan(self, op: spec.Scan, floats: Reader, segment: Segment, position: int, rows: list[Floats]) -> Floats:
-        state = self._pages[op.space][segment.extents[op.space.name].pages[0], op.layer]
-        if position == 0:
-            state[:] = 0
+        pages, row = segment.extents[op.space.name].pages, position - segment.position
+        before, after = (self._pages[op.space][page, op.layer] for page in pages[row : row + 2])
+        state = before if position else np.zeros_like(before)
         inputs = {"state": state[None]} | {str(index): row[None] for index, row in enumerate(rows)}
         outputs = self._run(op.body, floats, Batch((), inputs=inputs)).outputs
-        state[:] = outputs["state"][0]
+        after[:] = outputs["state"][0]
         return outputs["out"].ravel()
 
 

@@ -220,8 +220,8 @@ class Builder:
         calls: Sequence[Call] = body.stages[0].calls
         stored = op.layer * pool.layer_bytes, state, pool.layer_bytes
         arguments = (
-            feed.counts.segments,
-            feed.runs(pool).address,
+            feed.counts.rows,
+            feed.trail(pool).address,
             *stored,
             self._records.words(chain(*calls)),
             len(calls),

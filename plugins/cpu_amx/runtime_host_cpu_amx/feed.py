@@ -1,6 +1,7 @@
 """Writes each Batch where a program's kernels read it. Only what the program has asked for is written."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from runtime_host.spec import PAGE_TOKENS, Attend, Batch
 
 from .jit.code import WORD
 from .kernels.attention import ITEM_ROWS, SPAN, SPAN_PAGES, Item
-from .kernels.driver import Run
+from .kernels.driver import Hop
 from .kernels.rows import Rows
 from .memory import Arena, address
 from .pools import Pool
@@ -21,7 +22,6 @@ SPARE_SLOTS = 2048
 class Counts(NamedTuple):
     rows: int
     picks: int
-    segments: int
     any_rows: int
     any_picks: int
 
@@ -48,7 +48,7 @@ class Feed:
         rows, picks = sum(segment.rows for segment in batch.segments), len(batch.picks)
         if rows > self.most_rows or picks > self.most_picks:
             raise ValueError(f"{rows} rows and {picks} picks are more than this program was compiled for")
-        self._counts[:] = counts = Counts(rows, picks, len(batch.segments), rows > 0, picks > 0)
+        self._counts[:] = counts = Counts(rows, picks, rows > 0, picks > 0)
         for writer in self.writers:
             writer(batch)
         return counts
@@ -89,16 +89,18 @@ class Feed:
 
         return self.table(("places", pool), 2, content)
 
-    def runs(self, pool: Pool) -> Rows:
+    def trail(self, pool: Pool) -> Rows:
+        """For each row, a Hop."""
+
         def content(batch: Batch) -> list[int]:
             words: list[int] = []
-            row = 0
-            for position, rows, extents in batch.segments:
-                words += Run(row, rows, position, pool.address + extents[pool.space.name].pages[0] * pool.page_bytes)
-                row += rows
+            for position, _, extents in batch.segments:
+                pages = [pool.address + page * pool.page_bytes for page in extents[pool.space.name].pages]
+                for hop in pairwise([pages[0] if position else 0, *pages[1:]]):
+                    words += hop
             return words
 
-        return self.table(("runs", pool), len(Run._fields), content)
+        return self.table(("trail", pool), len(Hop._fields), content)
 
     def attention(self, op: Attend) -> AttentionPlan:
         """The tasks of all layers that see the same keys as this one."""

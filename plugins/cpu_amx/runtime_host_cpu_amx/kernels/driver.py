@@ -135,22 +135,21 @@ def _pause(k: Code, crew: Value, spins: Value) -> Value:
     return spins + 1
 
 
-class Run(NamedTuple):
-    """A segment, as a recurrence sees it."""
+class Hop(NamedTuple):
+    """The addresses of the pages that a row of a recurrence reads and writes. It reads zeros from address 0."""
 
-    row: Word
-    rows: Word
-    position: Word
-    page: Word
+    before: Word
+    after: Word
 
 
 @dataclass(frozen=True)
 class Recurrence:
-    """One task that makes a Scan's calls for each row in order, with each sequence's state in one buffer."""
+    """One task that makes a Scan's calls for each row in order, with the state in one buffer."""
 
     class Arguments(NamedTuple):
-        count: Word
-        runs: Word
+        rows: Word
+        """The address of their count."""
+        hops: Word
         layer: Word
         state: Word
         state_bytes: Word
@@ -159,11 +158,11 @@ class Recurrence:
 
     def emit(self, k: Code, arguments: Value, task: Value, scratch: Value) -> None:
         a = k.record(self.Arguments, arguments)
-        for index in k.range(0, k.load(I64, a.count)):
-            run = k.record(Run, a.runs, index)
+        for row in k.range(0, k.load(I64, a.rows)):
+            hop = k.record(Hop, a.hops, row)
+            source = hop.before.differs(0).where(hop.before, hop.after) + a.layer
             for at in k.range(0, a.state_bytes, 4):
-                k.store((run.position > 0).where(k.load(I32, run.page + a.layer + at), 0), a.state + at)
-            for row in k.range(run.row, run.row + run.rows):
-                run_calls(k, a.calls, a.call_count, row, scratch)
+                k.store(hop.before.differs(0).where(k.load(I32, source + at), 0), a.state + at)
+            run_calls(k, a.calls, a.call_count, row, scratch)
             for at in k.range(0, a.state_bytes, 4):
-                k.store(k.load(I32, a.state + at), run.page + a.layer + at)
+                k.store(k.load(I32, a.state + at), hop.after + a.layer + at)
