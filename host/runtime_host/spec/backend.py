@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 from .artifact import Artifact
 from .engine import Capability, Engine, hookspec
+from .errors import LoadError
 
 SPEC_VERSION = 1
 
@@ -20,6 +21,24 @@ class Options:
     kv_tokens: int | None = None
     max_lanes: int | None = None
     threads: int | None = None
+    mem_fraction_static: float | None = None
+    """The share of a GPU's whole memory that the weights and the state pages may take together."""
+    cuda_graph: bool | None = None
+    """Whether steps are replayed as CUDA graphs."""
+    overlap_schedule: bool | None = None
+    """Whether the next step is prepared while this one runs."""
+    device_constraint: str | None = None
+    """The one GPU to run on: its UUID, or its index."""
+
+    def __post_init__(self) -> None:
+        if self.mem_fraction_static is not None and not 0 < self.mem_fraction_static <= 1:
+            raise LoadError(f"mem_fraction_static must be above 0 and at most 1, not {self.mem_fraction_static}.")
+
+    def refuse_gpu_options(self, backend: str, *honoured: str) -> None:
+        """Raise LoadError if one of the last four fields asks for something, unless it is among `honoured`."""
+        for name in ("mem_fraction_static", "cuda_graph", "overlap_schedule", "device_constraint"):
+            if name not in honoured and (value := getattr(self, name)):
+                raise LoadError(f"The backend {backend} cannot honour {name}={value!r}.")
 
 
 class Backend(Protocol):

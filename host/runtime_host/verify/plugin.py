@@ -15,6 +15,7 @@ class ReferenceBackend:
         return True
 
     def open(self, artifact: Artifact, options: Options) -> Engine:
+        options.refuse_gpu_options(self.name)
         if options.threads not in (None, 1):
             raise LoadError(f"the reference backend runs on 1 thread, not {options.threads}")
         from runtime_host.executor import open_engine

@@ -15,6 +15,7 @@ class CpuBackend:
         return True
 
     def open(self, artifact: Artifact, options: Options) -> Engine:
+        options.refuse_gpu_options(self.name)
         from runtime_host.executor import open_engine
 
         from .device import CpuDevice

@@ -1,0 +1,26 @@
+import pytest
+
+from runtime_host.spec import Artifact, LoadError, Options
+from runtime_host.verify.plugin import ReferenceBackend
+from runtime_host_cpu_amx import CpuBackend
+
+ASKED = {"mem_fraction_static": 0.8, "cuda_graph": True, "overlap_schedule": True, "device_constraint": "GPU-0"}
+
+
+@pytest.mark.parametrize("backend", [CpuBackend(), ReferenceBackend()], ids=lambda backend: backend.name)
+@pytest.mark.parametrize("name", ASKED)
+def test_a_backend_with_no_gpu_refuses_the_options_for_one(tmp_path, backend, name):
+    with pytest.raises(LoadError, match=f"{backend.name} cannot honour {name}="):
+        backend.open(Artifact(tmp_path), Options(**{name: ASKED[name]}))
+
+
+def test_what_is_off_or_honoured_is_not_refused():
+    options = Options(cuda_graph=False, overlap_schedule=True, device_constraint="0")
+    with pytest.raises(LoadError, match="device_constraint"):
+        options.refuse_gpu_options("mine", "overlap_schedule")
+
+
+@pytest.mark.parametrize("fraction", [0, -0.1, 1.01, float("nan")])
+def test_a_share_of_memory_must_be_a_share(fraction):
+    with pytest.raises(LoadError, match="above 0 and at most 1"):
+        Options(mem_fraction_static=fraction)
