@@ -26,10 +26,11 @@ from .sampling import (
 )
 from .state import PAGE_TOKENS, KVSpace, RecurrentSpace, StateSpace
 from .strategy import Certificate, Exactness, Strategy
-from .weights import BLOCK, FLOAT_TYPES, Floats, Format, Ints, Weight, decode, encode
+from .weights import BLOCK, BLOCKS, FLOAT_TYPES, Floats, Format, Ints, Weight, decode, encode
 
 __all__ = [
     "BLOCK",
+    "BLOCKS",
     "COLDEST",
     "CORE",
     "FLOAT_TYPES",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import version
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
-Format = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
+Format = Literal[
+    "f32", "f16", "bf16", "q8_0", "q4_0",
+    "q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k",
+]  # fmt: skip
+"""Those after q4_0 come only from GGUF files. Nothing is rounded to them, so test them with `Weight.random`."""
 
 FLOAT_TYPES: Mapping[Format, np.dtype[Any]] = {
     "f32": np.dtype(np.float32),
@@ -21,8 +25,33 @@ FLOAT_TYPES: Mapping[Format, np.dtype[Any]] = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
 }
 BLOCK = 32
-"""How many values of a row share one scale in a quantised format."""
-_BLOCK_BYTES: Mapping[Format, int] = {"f32": 128, "f16": 64, "bf16": 64, "q8_0": 34, "q4_0": 18}
+"""How many values of a row share one scale in q8_0 and q4_0."""
+
+
+class Blocks(NamedTuple):
+    """How a format cuts up a row. A quantised row is a whole number of blocks."""
+
+    values: int
+    bytes: int
+    scales: tuple[int, ...] = ()
+    """Where in a block its float16 numbers lie."""
+
+
+BLOCKS: Mapping[Format, Blocks] = {
+    **{format: Blocks(1, dtype.itemsize) for format, dtype in FLOAT_TYPES.items()},
+    "q8_0": Blocks(BLOCK, 34, (0,)),
+    "q4_0": Blocks(BLOCK, 18, (0,)),
+    "q4_1": Blocks(BLOCK, 20, (0, 2)),
+    "q5_0": Blocks(BLOCK, 22, (0,)),
+    "q5_1": Blocks(BLOCK, 24, (0, 2)),
+    "iq4_nl": Blocks(BLOCK, 18, (0,)),
+    "iq4_xs": Blocks(256, 136, (0,)),
+    "q2_k": Blocks(256, 84, (80, 82)),
+    "q3_k": Blocks(256, 110, (108,)),
+    "q4_k": Blocks(256, 144, (0, 2)),
+    "q5_k": Blocks(256, 176, (0, 2)),
+    "q6_k": Blocks(256, 210, (208,)),
+}
 
 
 def encode(values: Floats, format: Format) -> NDArray[Any]:
@@ -66,10 +95,23 @@ class Weight:
         array = np.asarray(values, np.float32)
         return cls(name, array.shape, "f32", lambda: array)
 
+    @classmethod
+    def random(cls, name: str, shape: tuple[int, int], format: Format, rng: np.random.Generator) -> "Weight":
+        """A matrix in any format, with values of about 1 in size. Quantised blocks are random in every field."""
+        if format in FLOAT_TYPES:
+            stored = encode(rng.standard_normal(shape, np.float32), format)
+        else:
+            values, size, scales = BLOCKS[format]
+            stored = rng.integers(256, size=(shape[0], shape[1] // values * size), dtype=np.uint8)
+            halves, places = stored.reshape(-1, size).view(np.float16), [at // 2 for at in scales]
+            halves[:, places] = rng.uniform(-1, 1, (len(halves), len(places)))
+            halves[:, places] /= decode(stored, format).std()
+        return cls(name, shape, format, lambda: stored)
+
     @property
     def size(self) -> int:
         """In bytes."""
-        return math.prod(self.shape) * _BLOCK_BYTES[self.format] // BLOCK
+        return math.prod(self.shape) * BLOCKS[self.format].bytes // BLOCKS[self.format].values
 
     def floats(self) -> Floats:
         return decode(self.read(), self.format)
