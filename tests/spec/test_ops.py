@@ -1,5 +1,8 @@
 """Each op beyond the core against torch: its lowering on the reference, and its kernel where a Device has one."""
 
+from functools import partial
+from typing import get_args
+
 import numpy as np
 import pytest
 import torch
@@ -42,15 +45,29 @@ def test_layer_norm(device, biased):
     assert_close(actual, functional.layer_norm(x, [50], scale, bias, 0.01))
 
 
-@pytest.mark.parametrize("function", ["silu", "sigmoid", "softplus", "gelu"])
+def nonlinearity(function):
+    return partial(functional.gelu, approximate="tanh") if function == "gelu_tanh" else getattr(functional, function)
+
+
+@pytest.mark.parametrize("function", get_args(spec.Nonlinearity))
 def test_activation(device, function):
     x = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-1e30, -200, -88.5, 88.5, 200, 1e30])]).view(9, -1)
-    assert_close(evaluate(device, lambda x: spec.Activation(function, x), x), getattr(functional, function)(x.double()))
+    assert_close(evaluate(device, lambda x: spec.Activation(function, x), x), nonlinearity(function)(x.double()))
 
 
-def test_gated(device):
+@pytest.mark.parametrize("function", ["silu", "sigmoid", "gelu_tanh"])
+def test_gated(device, function):
     gate, up = torch.randn(4, 100) * 40, torch.randn(4, 100)
-    assert_close(evaluate(device, lambda *xs: spec.Gated("silu", *xs), gate, up), functional.silu(gate) * up)
+    assert_close(evaluate(device, lambda *xs: spec.Gated(function, *xs), gate, up), nonlinearity(function)(gate) * up)
+
+
+@pytest.mark.parametrize("position", [0, 2**18 - 40])
+def test_angles(device, position):
+    frequencies = torch.tensor([1, 0.77, 0.01, 1e-6, 0])
+    graph = Graph({"out": spec.Angles(weight("frequencies", frequencies), 1.25, position + 40)})
+    actual = compile_graph(graph, device, 40, 1)(spec.Batch([spec.Segment(position, 40, {})])).outputs["out"]
+    angles = torch.arange(position, position + 40).float().outer(frequencies).double()
+    np.testing.assert_allclose(actual, torch.hstack([angles.cos(), angles.sin()]) * 1.25, rtol=0, atol=1e-7)
 
 
 @pytest.mark.parametrize(("size", "pairs"), [(16, 8), (24, 12), (80, 40), (80, 10)])
@@ -95,6 +112,8 @@ MISFITS = {
     "LayerNorm": lambda: spec.LayerNorm(X, VECTOR, None, 0.1),
     "Rope": lambda: spec.Rope(X, X, 4),
     "Gated": lambda: spec.Gated("silu", X, ODD),
+    "Route": lambda: spec.Route(ODD, 4, True),
+    "Experts": lambda: spec.Experts("silu", X, ODD, 1, MATRIX, MATRIX, MATRIX),
     "Sample": lambda: spec.Sample(X),
     "CausalConv": lambda: spec.CausalConv(X, MATRIX, RecurrentSpace("conv", 1, 24), 0),
     "GatedDelta": lambda: spec.GatedDelta(X, X, X, ODD, ODD, 4, RecurrentSpace("delta", 1, 32), 0),

@@ -12,6 +12,7 @@ from runtime_host.spec import (
     Batch,
     Device,
     Embed,
+    Experts,
     Format,
     Graph,
     KVSpace,
@@ -19,6 +20,7 @@ from runtime_host.spec import (
     Op,
     Program,
     Result,
+    Route,
     Sample,
     Scan,
     StateSpace,
@@ -61,12 +63,15 @@ def lower(graph: Graph, device: Device, quantize: Format | None = None) -> Graph
         return weight if weight.format in device.formats else weight.converted("f32")
 
     # Four bits in the tables of tokens would add half as much error again as all the other matrices make.
-    ends = [op.logits if isinstance(op, Sample) else op for op in (*graph.outputs.values(), *graph.effects)]
+    ends = map(_last_product, (*graph.outputs.values(), *graph.effects))
     heads = {op.weight for op in ends if isinstance(op, Linear) and op.picked}
+    # A router is small, and its errors choose other experts.
+    routers = {op.logits.weight for op in graph.ops if isinstance(op, Route) and isinstance(op.logits, Linear)}
 
     def convert_weights(op: Op) -> Op:
         table = (isinstance(op, Embed) and op.by == "token") or (isinstance(op, Linear) and op.weight in heads)
-        format: Format | None = "q8_0" if quantize and table else quantize if isinstance(op, Linear) else None
+        product = isinstance(op, Experts) or (isinstance(op, Linear) and op.weight not in routers)
+        format: Format | None = "q8_0" if quantize and table else quantize if product else None
         return _substitute(op, Weight, partial(convert, format=format))
 
     return _rewrite(_lower_ops(graph, CORE | {Sample, *device.ops}), convert_weights)
@@ -80,6 +85,13 @@ def with_spaces(model: Model, **changes: Any) -> Model:
 
     whole = _rewrite(Graph(model.decoder.outputs, model.hidden), lambda op: _substitute(op, KVSpace, change))
     return replace(model, decoder=Graph(whole.outputs), spaces=tuple(map(change, model.spaces)), hidden=whole.effects)
+
+
+def _last_product(op: Op) -> Op:
+    """What `op` is a function of, past any sampling, scaling or capping."""
+    while len(op.sources) == 1 and not isinstance(op, Linear):
+        (op,) = op.sources
+    return op
 
 
 def _lower_ops(graph: Graph, known: Set[type[Op]]) -> Graph:

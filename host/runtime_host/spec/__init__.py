@@ -7,8 +7,23 @@ from .core import CORE, Attend, Embed, Graph, Input, Linear, Map, Op, Operand, P
 from .device import Batch, Device, Extent, Program, Result, Segment
 from .engine import PROJECT, SEED_LEASE_TICKS, Capability, Engine, EngineInfo, GrammarError, Memory, Seed, hookimpl
 from .errors import HostError, LoadError, PlanRefused, Refusal, Unsupported
+from .experts import Experts, Route
 from .machine import available_bytes, available_threads
-from .ops import Activation, Gated, LayerNorm, RMSNorm, Rope, Sample, columns
+from .ops import (
+    ERFC_SCALE,
+    ERFC_TERMS,
+    GELU_TANH,
+    Activation,
+    Angles,
+    Gated,
+    LayerNorm,
+    Nonlinearity,
+    RMSNorm,
+    Rope,
+    Sample,
+    columns,
+    repeat,
+)
 from .plan import LONGEST_NUMBER, Admit, Decode, Emit, Finish, Generation, Prefill, Retire, TickEvents, TickPlan
 from .progress import progress
 from .recurrent import CausalConv, GatedDelta
@@ -33,7 +48,10 @@ __all__ = [
     "BLOCKS",
     "COLDEST",
     "CORE",
+    "ERFC_SCALE",
+    "ERFC_TERMS",
     "FLOAT_TYPES",
+    "GELU_TANH",
     "GOLDEN",
     "LONGEST_NUMBER",
     "MIX",
@@ -45,6 +63,7 @@ __all__ = [
     "SPEC_VERSION",
     "Activation",
     "Admit",
+    "Angles",
     "Artifact",
     "Attend",
     "Backend",
@@ -61,6 +80,7 @@ __all__ = [
     "Engine",
     "EngineInfo",
     "Exactness",
+    "Experts",
     "Extent",
     "Finish",
     "Floats",
@@ -79,6 +99,7 @@ __all__ = [
     "LoadError",
     "Map",
     "Memory",
+    "Nonlinearity",
     "Op",
     "Operand",
     "Options",
@@ -94,6 +115,7 @@ __all__ = [
     "Result",
     "Retire",
     "Rope",
+    "Route",
     "Sample",
     "Sampling",
     "Scan",
@@ -119,4 +141,5 @@ __all__ = [
     "noise_key",
     "noise_stream",
     "progress",
+    "repeat",
 ]

@@ -5,12 +5,16 @@ from typing import Literal
 
 import numpy as np
 
-from .core import Map, Op, Reduce, Take, op
-from .weights import Weight
+from .core import Embed, Map, Op, Reduce, Take, op
+from .weights import Floats, Weight
+
+Nonlinearity = Literal["silu", "sigmoid", "softplus", "tanh", "gelu", "gelu_tanh"]
 
 ERFC_SCALE = 0.3275911
 ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 """Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7 of erfc."""
+GELU_TANH = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+"""With these as (a, b), the tanh form of GELU is x * sigmoid(a * x + b * x**3)."""
 
 
 def columns(x: Op, start: int, count: int) -> Op:
@@ -66,6 +70,29 @@ class LayerNorm(Op):
 
 
 @op
+class Angles(Op):
+    """What `Rope` turns by: the cosines, then the sines, of the row's position times `frequencies`, times `amplitude`.
+
+    Each angle is rounded to float32 first. Models are trained so, and at long positions that rounding shows.
+    """
+
+    frequencies: Weight
+    amplitude: float
+    context: int
+    """Every position is less than this. The lowering is a table with as many rows."""
+
+    def measure(self) -> int:
+        return 2 * self.frequencies.shape[0]
+
+    def lower(self) -> Op:
+        def read() -> Floats:
+            angles = np.outer(np.arange(self.context, dtype=np.float32), self.frequencies.floats()).astype(np.float64)
+            return np.hstack([trig(angles) * self.amplitude for trig in (np.cos, np.sin)], dtype=np.float32)
+
+        return Embed(Weight(self.frequencies.name, (self.context, self.width), "f32", read), by="position")
+
+
+@op
 class Rope(Op):
     """Rotate each head. `angles` holds n cosines, then n sines; columns i and i + n of a head turn by angle i.
 
@@ -92,9 +119,9 @@ class Rope(Op):
 
 @op
 class Activation(Op):
-    """A function of each element. "gelu" is the form with erf, not the one with tanh."""
+    """A function of each element. "gelu" is the form with erf, and "gelu_tanh" its usual approximation."""
 
-    function: Literal["silu", "sigmoid", "softplus", "gelu"]
+    function: Nonlinearity
     x: Op
 
     def lower(self) -> Op:
@@ -107,6 +134,10 @@ class Activation(Op):
                 return Map("div", (1.0, Map("exp", (negated,)) + 1.0))
             case "softplus":
                 return positive + Map("log", (Map("exp", (size * -1.0,)) + 1.0,))
+            case "tanh":
+                return Activation("sigmoid", x * 2.0) * 2.0 - 1.0
+            case "gelu_tanh":
+                return x * Activation("sigmoid", (x * x * GELU_TANH[1] + GELU_TANH[0]) * x)
             case "gelu":
                 return positive - _erfc(size * math.sqrt(0.5)) * size * 0.5
 
@@ -124,7 +155,7 @@ def _erfc(x: Op) -> Op:
 class Gated(Op):
     """`function(gate) * up`."""
 
-    function: Literal["silu"]
+    function: Nonlinearity
     gate: Op
     up: Op
 

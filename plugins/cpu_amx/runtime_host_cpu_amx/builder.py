@@ -156,8 +156,9 @@ class Builder:
         self._by_row(op, Elementwise(op.function, len(operands)), self._new(op), op.width, *operands)
 
     @_add.register
-    def _(self, op: spec.Gated) -> None:
-        self._by_row(op, Elementwise(op.function, 2), self._new(op), op.width, self._at(op.gate), self._at(op.up))
+    def _(self, op: spec.Activation | spec.Gated) -> None:
+        operands = [self._at(x) for x in op.sources]
+        self._by_row(op, Elementwise(op.function, len(operands)), self._new(op), op.width, *operands)
 
     @_add.register
     def _(self, op: spec.Reduce) -> None:

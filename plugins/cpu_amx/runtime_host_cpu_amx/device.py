@@ -1,6 +1,7 @@
 """The Device."""
 
 from runtime_host.spec import (
+    Activation,
     Capability,
     Format,
     Gated,
@@ -23,7 +24,7 @@ from .workshop import Workshop
 
 class CpuDevice:
     exact: Capability = True
-    ops: frozenset[type[Op]] = frozenset({RMSNorm, Rope, Gated, Sample})
+    ops: frozenset[type[Op]] = frozenset({RMSNorm, Rope, Activation, Gated, Sample})
     formats: frozenset[Format] = frozenset({"f16", "bf16", "q8_0", "q4_0"})
 
     def __init__(self, threads: int | None = None, isa: Isa | None = None) -> None:

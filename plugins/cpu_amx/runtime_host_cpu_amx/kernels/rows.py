@@ -6,13 +6,15 @@ Their arguments are `Rows`, the result first. Every row has room for a whole num
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import reduce
+from operator import mul
 from typing import NamedTuple
 
-from runtime_host.spec import BLOCK
+from runtime_host.spec import BLOCK, ERFC_SCALE, ERFC_TERMS, GELU_TANH
 
 from ..jit.code import Code, Word
 from ..jit.maths import LOG2_E, exp, exp2, log
-from ..jit.values import F32, I32, I64, Value
+from ..jit.values import F32, I32, I64, Number, Value
 
 
 class Rows(NamedTuple):
@@ -38,8 +40,35 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "exp": exp,
     "log": log,
     "sqrt": lambda k, a: k.overloaded("sqrt", a),
-    "silu": lambda k, gate, up: gate / (exp2(k, gate * -LOG2_E) + 1.0) * up,
 }
+
+
+def _times_sigmoid(k: Code, factor: Number, x: Value) -> Value:
+    return factor / (exp2(k, x * -LOG2_E) + 1.0)
+
+
+def _gelu(k: Code, x: Value) -> Value:
+    size = k.overloaded("fabs", x)
+    t = 1.0 / (size * (ERFC_SCALE * math.sqrt(0.5)) + 1.0)
+    series = reduce(lambda total, term: (total + term) * t, reversed(ERFC_TERMS), x.like(0.0))
+    return x.at_least(0.0) - series * exp(k, x * x * -0.5) * size * 0.5
+
+
+NONLINEARITIES: Mapping[str, Callable[[Code, Value], Value]] = {
+    "silu": lambda k, x: _times_sigmoid(k, x, x),
+    "sigmoid": lambda k, x: _times_sigmoid(k, 1.0, x),
+    "softplus": lambda k, x: x.at_least(0.0) + log(k, exp(k, k.overloaded("fabs", x) * -1.0) + 1.0),
+    "tanh": lambda k, x: _times_sigmoid(k, 2.0, x * 2.0) - 1.0,
+    "gelu": _gelu,
+    "gelu_tanh": lambda k, x: _times_sigmoid(k, x, (x * x * GELU_TANH[1] + GELU_TANH[0]) * x),
+}
+
+
+def apply(k: Code, function: str, first: Value, *others: Value) -> Value:
+    """One of the FUNCTIONS, or a nonlinearity of the first operand times any other."""
+    if function in FUNCTIONS:
+        return FUNCTIONS[function](k, first, *others)
+    return reduce(mul, others, NONLINEARITIES[function](k, first))
 
 
 @dataclass(frozen=True)
@@ -52,7 +81,7 @@ class Elementwise:
     def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
         out, width, *sources = operands(k, arguments, row, 2 + self.count)
         for at in k.range(0, width * 4, BLOCK * 4):
-            k.store(FUNCTIONS[self.function](k, *(k.load(F32, source + at, BLOCK) for source in sources)), out + at)
+            k.store(apply(k, self.function, *(k.load(F32, source + at, BLOCK) for source in sources)), out + at)
 
 
 @dataclass(frozen=True)
