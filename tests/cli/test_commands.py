@@ -98,7 +98,7 @@ def test_a_path_that_is_no_model_is_reported_in_a_line(tmp_path):
     (tmp_path / "model.gguf").touch()
     assert "no model folder" in failure("run", tmp_path / "missing", "hi")
     assert "no config.json" in failure("run", tmp_path, "hi")
-    assert "does not read gguf" in failure("run", tmp_path / "model.gguf", "hi", "--backend", "scripted")
+    assert "does not read llama-cpp" in failure("run", tmp_path / "model.gguf", "hi", "--backend", "scripted")
 
 
 def test_bench_reports_speeds_and_the_share_of_bandwidth():

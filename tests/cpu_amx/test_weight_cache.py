@@ -7,14 +7,14 @@ from contextlib import closing
 
 import pytest
 
-from runtime_host.models import checkpoint, digests, load_model
+from runtime_host.models import digests, load_model, shards
 from runtime_host.scheduler import Job
 from runtime_host.spec import Generation, LoadError, cache_load, cache_save
 from support.engines import Driver, cpu_engine
 from support.tiny_models import save_tiny_model
 
 
-def vectors_only(file, name, read=checkpoint._read):
+def vectors_only(file, name, read=shards._read):
     assert "norm" in name, "a matrix was read again"
     return read(file, name)
 
@@ -35,7 +35,7 @@ def test_cached_weights_are_used_unless_damaged_or_outdated(tmp_path, cache, mon
     folder = save_tiny_model(tmp_path / "model", dtype="bfloat16")
     expected = reply(folder)
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "_read", vectors_only)
+        patch.setattr(shards, "_read", vectors_only)
         patch.delattr(hashlib, "file_digest")
         assert reply(folder) == expected
 

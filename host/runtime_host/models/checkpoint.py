@@ -1,82 +1,68 @@
-"""Reads a folder of safetensors, and keeps account of the tensors that an architecture has not used."""
+"""What an architecture sees of any kind of model file: a config and tensors, as transformers names them."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
-from functools import partial
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
-from safetensors import SafetensorError, safe_open
 
-from runtime_host.spec import Format, LoadError, Weight
-
-from .digests import Digest, Stamp
+from runtime_host.spec import BLOCKS, FLOAT_TYPES, Format, LoadError, Weight
 
 Document = TypeVar("Document", bound=BaseModel)
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
-FORMATS: Mapping[str, Format] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
-
-
-class Index(BaseModel):
-    weight_map: dict[str, str]
-
 
 class Tensor(NamedTuple):
-    file: Digest
+    """A Weight that has not been checked."""
+
     shape: tuple[int, ...]
     dtype: str
+    """A Format, or the file's own name for a type that is none."""
+    read: Callable[[], NDArray[Any]]
+    identity: Callable[[], str]
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._tensors: dict[str, Tensor] = {}
-        for file in _shards(folder):
-            with _opened(file) as shard:
-                digest = Digest(file, Stamp.of(file))
-                for name in shard.offset_keys():
-                    if name in self._tensors:
-                        raise LoadError(
-                            f"tensor {name!r} is in both {self._tensors[name].file.path.name} and {file.name}"
-                        )
-                    header = shard.get_slice(name)
-                    self._tensors[name] = Tensor(digest, tuple(header.get_shape()), header.get_dtype())
-        self._unused = set(self._tensors)
+    """Keeps account of the tensors that an architecture has not used. `origin` names the source of `fields`."""
+
+    def __init__(self, fields: Mapping[str, Any], tensors: Mapping[str, Tensor], origin: str = "config.json") -> None:
+        self._fields, self._tensors, self._origin = fields, tensors, origin
+        self._unused = set(tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def config(self, schema: type[Document]) -> Document:
-        return read_json(self._folder / "config.json", schema)
+        return validate(self._fields, schema, self._origin)
+
+    @property
+    def format(self) -> Format:
+        """The one that most of the values are stored in."""
+        values: Counter[str] = Counter()
+        for tensor in self._tensors.values():
+            values[tensor.dtype] += math.prod(tensor.shape)
+        return max(BLOCKS, key=values.__getitem__)
 
     @property
     def precision(self) -> Format:
-        """The format that most of the values are stored in."""
-        values = dict.fromkeys(FORMATS.values(), 0)
-        for tensor in self._tensors.values():
-            if tensor.dtype in FORMATS:
-                values[FORMATS[tensor.dtype]] += math.prod(tensor.shape)
-        return max(values, key=values.__getitem__)
+        """The floats that suit the model's state. Quantised models were trained in bfloat16, nearly all."""
+        return self.format if self.format in FLOAT_TYPES else "bf16"
 
     def weight(self, name: str, *shape: int) -> Weight:
         """A tensor that must be there, in this shape."""
         if name not in self._tensors:
             raise LoadError(f"the checkpoint lacks tensor {name!r}")
-        file, found, dtype = self._tensors[name]
-        if dtype not in FORMATS:
-            raise LoadError(f"tensor {name!r} has dtype {dtype}; the supported ones are {', '.join(FORMATS)}")
+        found, dtype, read, identity = self._tensors[name]
+        if not (format := next((format for format in BLOCKS if format == dtype), None)):
+            raise LoadError(f"tensor {name!r} has dtype {dtype}, which is not supported")
         if found != shape:
-            raise LoadError(f"tensor {name!r} has shape {found}, but config.json implies {shape}")
+            raise LoadError(f"tensor {name!r} has shape {found}, but {self._origin} implies {shape}")
         self._unused.discard(name)
-        return Weight(name, shape, FORMATS[dtype], partial(_read, file, name), lambda: f"{file.sha256} {name}")
+        return Weight(name, shape, format, read, identity)
 
     def skip(self, *patterns: str) -> None:
         """Allow the tensors that match these globs to go unused."""
@@ -90,49 +76,19 @@ class Checkpoint:
 
 def read_json(file: Path, schema: type[Document]) -> Document:
     try:
-        return schema.model_validate(json.loads(file.read_bytes()))
+        return validate(json.loads(file.read_bytes()), schema, file.name)
     except OSError as error:
         raise LoadError(f"cannot read {file}: {error.strerror}") from error
+    except ValueError as error:
+        raise LoadError(f"{file.name} is not valid JSON: {error}") from error
+
+
+def validate(fields: object, schema: type[Document], origin: str) -> Document:
+    try:
+        return schema.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         found = f", not {first['input']!r}" if isinstance(first["input"], str | int | float) else ""
         problem = first["msg"].removeprefix("Value error, ") + found
-        raise LoadError(": ".join(filter(None, (file.name, where, problem)))) from error
-    except ValueError as error:
-        raise LoadError(f"{file.name} is not valid JSON: {error}") from error
-
-
-def _shards(folder: Path) -> list[Path]:
-    if (folder / SINGLE).exists():
-        return [folder / SINGLE]
-    if (folder / INDEX).exists():
-        names = sorted(set(read_json(folder / INDEX, Index).weight_map.values()))
-        for name in names:
-            # Judged by name, not by target: the hub's cache links every file to a blob outside the folder.
-            if PurePath(name).anchor or ".." in PurePath(name).parts or not name.isprintable():
-                raise LoadError(f"{INDEX} names a shard outside the model's folder: {name!r}")
-        return [folder / name for name in names]
-    if pickles := sorted(file.name for glob in PICKLES for file in folder.glob(glob)):
-        raise LoadError(f"{folder} has only pickled weights ({pickles[0]}), which can run code; it needs safetensors")
-    raise LoadError(f"{folder} has neither {SINGLE} nor {INDEX}")
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    try:
-        with safe_open(file, framework="numpy") as shard:
-            yield shard
-    except FileNotFoundError as error:
-        raise LoadError(f"{file} is missing") from error
-    except (OSError, SafetensorError) as error:
-        raise LoadError(f"{file} is truncated or unreadable: {error}") from error
-
-
-def _read(file: Digest, name: str) -> NDArray[Any]:
-    """Opens the file anew, so that its mapping does not outlive the read."""
-    with _opened(file.path) as shard:
-        tensor: NDArray[Any] = shard.get_tensor(name)
-        if Stamp.of(file.path) != file.stamp:
-            raise LoadError(f"{file.path} changed while it was being loaded")
-        return tensor
+        raise LoadError(": ".join(filter(None, (origin, where, problem)))) from error

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from runtime_host.spec import cache_load, cache_save
+from runtime_host.spec import LoadError, cache_load, cache_save
 
 _SETTLED_NS = 2 * 10**9
 """A file system's clock is coarse, so a file this new could change again and keep its stamp."""
@@ -43,3 +43,10 @@ class Digest:
         if settled:
             cache_save("digests", repr(self.stamp), digest)
         return digest.hex()
+
+    def identity(self, tensor: str) -> str:
+        return f"{self.sha256} {tensor}"
+
+    def require_unchanged(self) -> None:
+        if Stamp.of(self.path) != self.stamp:
+            raise LoadError(f"{self.path} changed while it was being loaded")

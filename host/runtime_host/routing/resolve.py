@@ -10,8 +10,8 @@ from runtime_host.spec import Artifact, LoadError
 from .plugins import explain
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-SINGLE_FILES = (".gguf", ".litertlm")
-"""Such a file's runtime class is its suffix."""
+SINGLE_FILES = {".gguf": "llama-cpp", ".litertlm": "litertlm"}
+"""The runtime class of each."""
 INDEX = "model.safetensors.index.json"
 NEEDED = [
     "config.json",
@@ -33,7 +33,7 @@ NEEDED = [
 def resolve(model: str) -> Artifact:
     path = Path(model).expanduser()
     if path.is_file() and path.suffix in SINGLE_FILES:
-        return Artifact(path.absolute(), path.suffix[1:])
+        return Artifact(path.absolute(), SINGLE_FILES[path.suffix])
     if path.is_file():
         raise LoadError(f"{model} is not a model. Name the folder that holds config.json and the weights.")
     if not path.is_dir():
