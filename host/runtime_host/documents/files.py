@@ -1,0 +1,42 @@
+"""The files of a model, and their hashes."""
+
+import glob
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from runtime_host.models.digests import Digest, Stamp
+from runtime_host.spec import LoadError, available_threads
+
+READ = (
+    "*config.json",
+    "*.safetensors",
+    "*.safetensors.index.json",
+    "tokenizer.*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*",
+)
+"""What loading a folder may read. A README, an export for another runtime, or a lock beside them decides nothing."""
+SHARD = re.compile(r"(.+)-\d{5}(-of-\d{5}\.gguf)")
+
+
+def model_files(model: Path) -> list[Path]:
+    if model.is_dir():
+        return sorted({file for pattern in READ for file in model.glob(pattern) if not file.is_dir()})
+    if first := SHARD.fullmatch(model.name):
+        return sorted(model.parent.glob(f"{glob.escape(first[1])}-?????{first[2]}"))
+    return [model]
+
+
+def sha256_of(files: Sequence[Path]) -> list[str]:
+    """A file is hashed again only after it has been written to."""
+    try:
+        with ThreadPoolExecutor(available_threads()) as pool:
+            return list(pool.map(lambda file: Digest(file, Stamp.of(file)).sha256, files))
+    except OSError as error:
+        raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
