@@ -10,7 +10,7 @@ from runtime_host.spec import Artifact, LoadError
 from .plugins import explain
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-SINGLE_FILES = {".gguf": "llama-cpp", ".litertlm": "litertlm"}
+SINGLE_FILES = {".gguf": "llama-cpp", ".litertlm": "litert-lm"}
 """The runtime class of each."""
 INDEX = "model.safetensors.index.json"
 NEEDED = [
