@@ -38,7 +38,7 @@ def test_help_imports_nothing_heavy():
 
 def test_plugins_lists_the_backends():
     rows = {row["name"]: row for row in json.loads(command("plugins", "--json").stdout)}
-    assert (rows["scripted"]["usable"], rows["reference"]["runtime_classes"]) == (True, ["safetensors"])
+    assert rows["scripted"]["usable"] and "safetensors" in rows["reference"]["runtime_classes"]
     assert "reference" in command("plugins").stdout
 
 

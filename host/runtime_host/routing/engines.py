@@ -2,7 +2,18 @@
 
 from collections.abc import Sequence
 
-from runtime_host.spec import Artifact, Backend, Capability, Certificate, Engine, Exactness, LoadError, Strategy
+from runtime_host.spec import (
+    Artifact,
+    Backend,
+    Capability,
+    Certificate,
+    DeviceBackend,
+    Engine,
+    Exactness,
+    LoadError,
+    Options,
+    Strategy,
+)
 
 from .plugins import Listing, register
 
@@ -38,6 +49,14 @@ def _fitness(listing: Listing, artifact: Artifact, named: bool) -> Capability:
     if listing.priority < 0 and not named:
         return "It runs only when named with --backend."
     return listing.probe()
+
+
+def open_backend(backend: Backend, artifact: Artifact, options: Options) -> Engine:
+    if not isinstance(backend, DeviceBackend):
+        return backend.open(artifact, options)
+    from runtime_host.executor import open_engine
+
+    return open_engine(backend.targets(options)[0].open(), artifact, options)
 
 
 def check_engine(engine: Engine, backend: str) -> None:

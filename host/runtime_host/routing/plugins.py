@@ -5,7 +5,17 @@ from importlib.metadata import EntryPoint, entry_points
 
 import pluggy
 
-from runtime_host.spec import PROJECT, SPEC_VERSION, Backend, Capability, HostError, LoadError, Plugin
+from runtime_host.spec import (
+    GRAPH_CLASSES,
+    PROJECT,
+    SPEC_VERSION,
+    Backend,
+    Capability,
+    DeviceBackend,
+    HostError,
+    LoadError,
+    Plugin,
+)
 
 DISTRIBUTION = "runtime-host"
 
@@ -77,4 +87,5 @@ def _listing(backend: Backend, plugin: str, earlier: list[Listing]) -> Listing:
         return Listing(name, plugin, error=error)
     if owner := next((other.plugin for other in earlier if other.backend and other.name == name), None):
         return Listing(name, plugin, error=f"The name {name} is taken by {owner}.")
-    return Listing(name, plugin, backend, int(backend.priority), frozenset(backend.runtime_classes))
+    classes = GRAPH_CLASSES if isinstance(backend, DeviceBackend) else frozenset(backend.runtime_classes)
+    return Listing(name, plugin, backend, int(backend.priority), classes)

@@ -9,7 +9,7 @@ import time
 from contextlib import closing, suppress
 from typing import Any
 
-from runtime_host.routing import certify, check_engine, choose_backend, discover, explain
+from runtime_host.routing import certify, check_engine, choose_backend, discover, explain, open_backend
 from runtime_host.scheduler import Scheduler
 from runtime_host.spec import Engine, LoadError
 
@@ -90,7 +90,7 @@ def main(host: Host) -> None:
     [(artifact, options, name, strategy)] = host.receive(wait=True)
     try:
         backend = choose_backend(listings, artifact, name)
-        engine = backend.open(artifact, options)
+        engine = open_backend(backend, artifact, options)
         check_engine(engine, backend.name)
         certificate = certify(engine, strategy) if strategy else None
     except Exception as error:

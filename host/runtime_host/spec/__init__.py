@@ -1,7 +1,7 @@
 """The contract between the host and its backends. Plugins import from here, not from the modules inside."""
 
-from .artifact import Artifact
-from .backend import SPEC_VERSION, Backend, Options, Plugin
+from .artifact import GRAPH_CLASSES, Artifact
+from .backend import SPEC_VERSION, Backend, DeviceBackend, EngineBackend, Options, Plugin, Target
 from .cache import cache_folder, cache_load, cache_save
 from .core import CORE, Attend, Embed, Graph, Input, Linear, Map, Op, Operand, Pick, Reduce, Scan, Store, Take
 from .device import Batch, Device, Extent, Program, Result, Segment
@@ -53,6 +53,7 @@ __all__ = [
     "FLOAT_TYPES",
     "GELU_TANH",
     "GOLDEN",
+    "GRAPH_CLASSES",
     "LONGEST_NUMBER",
     "MIX",
     "MOST_ALTERNATIVES",
@@ -73,11 +74,13 @@ __all__ = [
     "Certificate",
     "Decode",
     "Device",
+    "DeviceBackend",
     "Draw",
     "Drawn",
     "Embed",
     "Emit",
     "Engine",
+    "EngineBackend",
     "EngineInfo",
     "Exactness",
     "Experts",
@@ -125,6 +128,7 @@ __all__ = [
     "Store",
     "Strategy",
     "Take",
+    "Target",
     "TickEvents",
     "TickPlan",
     "Unsupported",

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+GRAPH_CLASSES = frozenset({"safetensors", "llama-cpp"})
+"""The runtime classes that the host turns into Graphs, and so every Device reads."""
+
 
 @dataclass(frozen=True)
 class Artifact:

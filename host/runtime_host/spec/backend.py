@@ -1,10 +1,11 @@
 """Backend: what a plugin registers, through the entry-point group `runtime_host`."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from .artifact import Artifact
+from .device import Device
 from .engine import Capability, Engine, hookspec
 from .errors import LoadError
 
@@ -41,30 +42,63 @@ class Options:
                 raise LoadError(f"The backend {backend} cannot honour {name}={value!r}.")
 
 
-class Backend(Protocol):
+class Target(NamedTuple):
+    """One way to run a backend's kernels on this machine: an instruction set, or an accelerator."""
+
+    name: str
+    open: Callable[[], Device]
+    hardware: str = ""
+    """The accelerator's model. Empty stands for this machine's processor."""
+    driver: str = ""
+    """The driver's version. Empty stands for the operating system's. A change in either is verified anew."""
+
+
+class BaseBackend(Protocol):
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """What `--backend` calls it."""
 
     @property
     def spec_version(self) -> int:
         """The SPEC_VERSION that it was written for, as a literal."""
 
     @property
-    def runtime_classes(self) -> Set[str]:
-        """The kinds of artifact that it reads."""
-
-    @property
     def priority(self) -> int:
-        """Of the usable backends, the highest is chosen; cpu_amx has 10. One below 0 runs only when it is named."""
+        """Of the usable backends, the highest is chosen; cpu_amx has 10.
+
+        One below 0 runs only when it is named, or for a runtime class that no other reads.
+        """
 
     def probe(self) -> Capability:
         """Whether it can run on this machine; if not, why, and what to install. Keep it quick."""
+
+
+@runtime_checkable
+class DeviceBackend(BaseBackend, Protocol):
+    """The short way. It reads all of GRAPH_CLASSES, and the host verifies its Device and makes an Engine of it."""
+
+    def targets(self, options: Options) -> Sequence[Target]:
+        """What it can run on here, the best first, or raise LoadError. One that fails gives way to the next.
+
+        It is called in the model's worker process, and again in the process that verifies.
+        """
+
+
+class EngineBackend(BaseBackend, Protocol):
+    """The long way, for files that bring their own graph. The host cannot see its kernels, so it verifies none."""
+
+    @property
+    def runtime_classes(self) -> Set[str]:
+        """The kinds of artifact that it reads."""
 
     def open(self, artifact: Artifact, options: Options) -> Engine:
         """Load a model, or raise LoadError. It is called in the model's own worker process."""
 
 
+Backend = DeviceBackend | EngineBackend
+
+
 class Plugin(Protocol):
     @hookspec
     def runtime_host_backends(self) -> Sequence[Backend]:
-        """The backends of this plugin. Import heavy libraries in `open`, not in the entry module."""
+        """The backends of this plugin. Import heavy libraries in `targets` or `open`, not in the entry module."""

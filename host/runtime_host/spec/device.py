@@ -1,4 +1,4 @@
-"""Device: the short way to write a backend. `runtime_host.executor.open_engine` makes an Engine of one."""
+"""Device: the short way to write a backend. The host verifies one, and makes an Engine of it."""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field

@@ -2,27 +2,24 @@
 
 from collections.abc import Sequence
 
-from runtime_host.spec import Artifact, Backend, Capability, Engine, LoadError, Options, hookimpl
+from runtime_host.spec import Backend, Capability, LoadError, Options, Target, hookimpl
 
 
 class ReferenceBackend:
     name = "reference"
     spec_version = 1
-    runtime_classes = frozenset({"safetensors"})
     priority = -1
 
     def probe(self) -> Capability:
         return True
 
-    def open(self, artifact: Artifact, options: Options) -> Engine:
+    def targets(self, options: Options) -> Sequence[Target]:
         options.refuse_gpu_options(self.name)
         if options.threads not in (None, 1):
             raise LoadError(f"the reference backend runs on 1 thread, not {options.threads}")
-        from runtime_host.executor import open_engine
-
         from .reference import ReferenceDevice
 
-        return open_engine(ReferenceDevice(), artifact, options)
+        return [Target("numpy", ReferenceDevice)]
 
 
 @hookimpl

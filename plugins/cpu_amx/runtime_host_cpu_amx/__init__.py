@@ -1,26 +1,24 @@
 """The CPU backend: vector kernels written in Python, and compiled by LLVM for the processor at hand."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from runtime_host.spec import Artifact, Backend, Capability, Engine, Options, hookimpl
+from runtime_host.spec import Backend, Capability, Options, Target, hookimpl
 
 
 class CpuBackend:
     name = "cpu_amx"
     spec_version = 1
-    runtime_classes = frozenset({"safetensors"})
     priority = 10
 
     def probe(self) -> Capability:
         return True
 
-    def open(self, artifact: Artifact, options: Options) -> Engine:
-        options.refuse_gpu_options(self.name)
-        from runtime_host.executor import open_engine
-
+    def targets(self, options: Options) -> Sequence[Target]:
         from .device import CpuDevice
+        from .jit.isa import available
 
-        return open_engine(CpuDevice(options.threads), artifact, options)
+        return [Target(isa.name, partial(CpuDevice, options.threads, isa)) for isa in available()]
 
 
 @hookimpl
