@@ -9,6 +9,8 @@ from pathlib import Path
 from runtime_host.models.digests import Digest, Stamp
 from runtime_host.spec import LoadError, available_threads
 
+from .locking import ModelFile
+
 READ = (
     "*config.json",
     "*.safetensors",
@@ -40,3 +42,10 @@ def sha256_of(files: Sequence[Path]) -> list[str]:
             return list(pool.map(lambda file: Digest(file, Stamp.of(file)).sha256, files))
     except OSError as error:
         raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def described(root: Path, files: Sequence[Path]) -> list[ModelFile]:
+    return [
+        ModelFile(path=file.relative_to(root).as_posix(), size=file.stat().st_size, sha256=f"sha256:{digest}")
+        for file, digest in zip(files, sha256_of(files), strict=True)
+    ]

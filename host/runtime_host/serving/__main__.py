@@ -11,7 +11,7 @@ from typing import Any
 
 from runtime_host.routing import certify, check_engine, choose_backend, discover, explain, open_backend
 from runtime_host.scheduler import Scheduler
-from runtime_host.spec import Engine, LoadError
+from runtime_host.spec import Certificate, Engine, LoadError, Strategy
 
 from .compiler import Compiler
 from .wire import READ_BYTES, Cancel, Compile, Free, Loaded, Submit, Teach, Unpacker, pack
@@ -85,14 +85,24 @@ def run(engine: Engine, scheduler: Scheduler, host: Host) -> None:
             )
 
 
+def drafting(engine: Engine, strategy: Strategy, spare: bool) -> Certificate | None:
+    try:
+        return certify(engine, strategy)
+    except LoadError as error:
+        if not spare:
+            raise
+        print(f"The bundle's drafter is not loaded. {explain(error)}", file=sys.stderr)
+        return certify(engine, Strategy("auto"))
+
+
 def main(host: Host) -> None:
     listings = discover()
-    [(artifact, options, name, strategy)] = host.receive(wait=True)
+    [(artifact, options, name, strategy, spare)] = host.receive(wait=True)
     try:
         backend = choose_backend(listings, artifact, name)
         engine = open_backend(backend, artifact, options)
         check_engine(engine, backend.name)
-        certificate = certify(engine, strategy) if strategy else None
+        certificate = drafting(engine, strategy, spare) if strategy else None
     except Exception as error:
         host.send(LoadError(explain(error)))
         return

@@ -21,6 +21,8 @@ class Load(NamedTuple):
     options: Options
     backend: str | None
     strategy: Strategy | None
+    spare: bool = False
+    """Whether to do without the strategy's draft model if it cannot run."""
 
 
 class Loaded(NamedTuple):

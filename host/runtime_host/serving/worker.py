@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import count
 
 from runtime_host.routing import resolve
+from runtime_host.routing.bundles import select
 from runtime_host.scheduler import Job
 from runtime_host.spec import Finish, GrammarError, HostError, LoadError, Options, Strategy, available_threads
 
@@ -63,15 +64,20 @@ class Worker(asyncio.Protocol):
                 start_new_session=True,  # Ctrl-C is for the host to handle.
             )
         try:
-            self.artifact = resolve(model)
+            self.artifact, self.bundle, drafter, notices = select(model, backend, with_drafter=draft == "auto")
+            for notice in notices:
+                log.warning("%s: %s", model, notice)
+            strategy = Strategy("draft_model", drafter) if drafter else _strategy(draft)
+            spare = bool(drafter and self.bundle and not self.bundle.own)
             with suppress(ConnectionError):  # `wait` reports a worker that has died.
-                self._socket.sendall(pack(Load(self.artifact, options, backend, _strategy(draft))))
+                self._socket.sendall(pack(Load(self.artifact, options, backend, strategy, spare)))
         except BaseException:
             self.close()
             raise
 
-    def wait(self) -> Loaded:
-        """Block until the model has loaded."""
+    def wait(self, seconds: float | None = None) -> Loaded:
+        """Block until the model has loaded. Raises TimeoutError if that takes more than `seconds` from now."""
+        self._socket.settimeout(seconds)
         while self._loaded is None:
             data = b""
             with suppress(ConnectionError):

@@ -1,0 +1,51 @@
+"""What to load for a MODEL that may be a bundle's manifest."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from runtime_host.spec import Artifact, LoadError
+
+from .engines import choose_backend
+from .plugins import discover
+from .resolve import resolve
+
+if TYPE_CHECKING:
+    from runtime_host.documents import Bundle, Component
+
+
+class Selection(NamedTuple):
+    artifact: Artifact
+    bundle: "Bundle | None" = None
+    drafter: Artifact | None = None
+    notices: tuple[str, ...] = ()
+    """What the bundle holds and is not loaded, or could not be checked."""
+
+
+def select(model: str, backend: str | None = None, with_drafter: bool = False) -> Selection:
+    """A bundle's files are held to their hashes if they are to be loaded. The others need not even be there."""
+    file = Path(model).expanduser()
+    if file.suffix.lower() != ".json" or file.is_dir():
+        return Selection(resolve(model))
+
+    from runtime_host.documents import check_files, read_bundle
+
+    bundle = read_bundle(file)
+    text = _variant(bundle, backend)
+    drafter = next((part for part in bundle.others if with_drafter and part.role == "drafter"), None)
+    check_files(bundle, filter(None, (text, drafter)))
+    notices = list(bundle.notices)
+    if idle := [f"{part.role} ({part.artifact.path.name})" for part in bundle.others if part.role != "drafter"]:
+        notices.append(f"Not loaded, since no backend can run them: {', '.join(idle)}.")
+    return Selection(text.artifact, bundle, drafter.artifact if drafter else None, tuple(notices))
+
+
+def _variant(bundle: "Bundle", backend: str | None) -> "Component":
+    """The text model for the best backend that can run one, and of several, that with the longest context."""
+    priorities: dict[Component, int] = {}
+    if len({text.artifact.runtime_class for text in bundle.texts}) > 1:
+        listings = discover()
+        for text in bundle.texts:
+            with suppress(LoadError):
+                priorities[text] = choose_backend(listings, text.artifact, backend).priority
+    return max(priorities, key=priorities.__getitem__, default=bundle.texts[0])
