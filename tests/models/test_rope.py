@@ -8,7 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from runtime_host.executor.lowering import compile_graph
 from runtime_host.models import load_model
-from runtime_host.spec import Batch, Embed
+from runtime_host.spec import Angles, Batch
 from support.running import Sequences, random_tokens
 from support.tiny_models import edit_config, oracle_logits, save_tiny_model
 
@@ -18,6 +18,7 @@ SCALINGS = {
     "default": {"rope_type": "default"},
     "linear": {"rope_type": "linear", "factor": 3.0},
     "llama3": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 16.0} | ORIGINAL,
+    "proportional": {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.5},
     "yarn": {"rope_type": "yarn", "factor": 8.0} | ORIGINAL,
     "yarn, tuned": {"rope_type": "yarn", "factor": 8.0, "beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}
     | ORIGINAL,
@@ -40,7 +41,7 @@ def spell(folder, spelling, scaling):
 def test_table_matches_transformers(tmp_path, spelling, scaling):
     spell(save_tiny_model(tmp_path, head_dim=80, max_position_embeddings=CONTEXT), spelling, scaling)
     ops = load_model(tmp_path, None).decoder.ops
-    (table,) = (op.table.read() for op in ops if isinstance(op, Embed) and op.by == "position")
+    (table,) = (op.lower().table.read() for op in ops if isinstance(op, Angles))
     cos, sin = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))(torch.zeros(1), torch.arange(CONTEXT)[None])
     expected = np.hstack([cos[0, :, :40], sin[0, :, :40]])
     assert (table.dtype, table.shape) == (np.float32, (CONTEXT, 80))

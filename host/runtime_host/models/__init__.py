@@ -7,14 +7,31 @@ from pydantic import BaseModel
 
 from runtime_host.spec import LoadError
 
-from . import llama, mistral, qwen2, qwen3
+from . import gemma3, gemma4, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe, smollm3
 from .checkpoint import Checkpoint, read_json
 from .decoder import Model
 from .shards import read_shards
 
 __all__ = ["ARCHITECTURES", "Model", "load_model"]
 
-ARCHITECTURES = {"llama": llama.build, "mistral": mistral.build, "qwen2": qwen2.build, "qwen3": qwen3.build}
+ARCHITECTURES = {
+    "gemma3": gemma3.build,
+    "gemma3_text": gemma3.build,
+    "gemma4": gemma4.build,
+    "gemma4_text": gemma4.build,
+    "gemma4_unified": gemma4.build_unified,
+    "gemma4_unified_text": gemma4.build_unified,
+    "llama": llama.build,
+    "mistral": mistral.build,
+    "qwen2": qwen2.build,
+    "qwen3": qwen3.build,
+    "qwen3_5": qwen3_5.build,
+    "qwen3_5_text": qwen3_5.build,
+    "qwen3_5_moe": qwen3_5_moe.build,
+    "qwen3_5_moe_text": qwen3_5_moe.build,
+    "qwen3_moe": qwen3_moe.build,
+    "smollm3": smollm3.build,
+}
 
 
 class Identity(BaseModel, extra="allow"):

@@ -1,15 +1,22 @@
 """The blocks of a pre-norm transformer decoder, which the architectures share."""
 
-from dataclasses import dataclass
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from runtime_host.spec import (
     Attend,
+    CausalConv,
     Embed,
+    Floats,
     Format,
     Gated,
+    GatedDelta,
     Graph,
     KVSpace,
     Linear,
@@ -27,8 +34,12 @@ from runtime_host.spec import (
 from .checkpoint import Checkpoint
 from .config import DecoderConfig
 
-EMBEDDINGS = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+HEADS = {
+    "model": "lm_head.weight",
+    "model.language_model": "lm_head.weight",
+    "language_model.model": "language_model.lm_head.weight",
+}
+"""The prefixes that a decoder's tensors may have, alone or beside a vision model's, and the head's name with each."""
 
 
 @dataclass(frozen=True)
@@ -49,40 +60,66 @@ class Model:
         return Graph({}, (Sample(self.decoder.outputs["logits"]),))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Decoder:
     """An architecture sets the switches, or overrides a block."""
 
     checkpoint: Checkpoint
     config: DecoderConfig
+    context: int | None
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    norm_offset: float = 0.0
+    """What is added to the stored weights of a norm."""
+    _angles: dict[tuple[str, int], Op] = field(default_factory=dict, init=False)
+
+    def model(self) -> Model:
+        config, limit = self.config, self.config.reach
+        if not 0 < self.positions <= limit:
+            raise LoadError(f"a context of {self.context} tokens is outside this model's range, 1 to {limit}")
+        for layer in config.layers:  # Before anything is sized by their number.
+            self.checkpoint.weight(f"{self.name(layer)}.input_layernorm.weight", config.hidden_size)
+        hidden = [self.embedded]
+        for layer in config.layers:
+            hidden.append(self.layer(hidden[-1], layer))
+        graph = Graph({"logits": self.logits(self.norm(hidden.pop(), f"{self.root}.norm"))})
+        spaces = dict.fromkeys(op.space for op in graph.ops if isinstance(op, Store | CausalConv | GatedDelta))
+        ordered = tuple(sorted(spaces, key=lambda space: (space.name != "kv", space.name)))
+        return Model(graph, ordered, config.vocab_size, self.positions, self.checkpoint.precision, tuple(hidden))
+
+    @property
+    def positions(self) -> int:
+        return self.config.reach if self.context is None else self.context
 
     @cached_property
-    def space(self) -> KVSpace:
-        config = self.config
-        return KVSpace("kv", config.num_hidden_layers, config.kv_heads, config.head_size, self.checkpoint.precision)
+    def root(self) -> str:
+        return next((root for root in HEADS if f"{root}.norm.weight" in self.checkpoint), "model")
 
-    def model(self, context: int | None) -> Model:
-        config = self.config
-        limit = config.rope_parameters.reach(config.max_position_embeddings)
-        if context is None:
-            context = limit
-        if not 0 < context <= limit:
-            raise LoadError(f"a context of {context} tokens is outside this model's range, 1 to {limit}")
-        embeddings, head = self.token_tables()
-        angles = Embed(config.rope_parameters.table(context, config.head_size), by="position")
-        hidden: list[Op] = [Embed(embeddings)]
-        for layer in range(config.num_hidden_layers):
-            hidden.append(self.layer(hidden[-1], angles, layer))
-        graph = Graph({"logits": Linear(self.norm(hidden.pop(), "model.norm"), head)})
-        return Model(graph, (self.space,), config.vocab_size, context, self.checkpoint.precision, tuple(hidden))
+    def name(self, layer: int) -> str:
+        return f"{self.root}.layers.{layer}"
 
+    @cached_property
+    def slots(self) -> dict[int, tuple[KVSpace, int]]:
+        """Where each layer that has keys and values keeps them. Layers of one shape and window share a space."""
+        groups: dict[tuple[int, int, int | None], list[int]] = defaultdict(list)
+        for layer in filter(self.config.stores, self.config.layers):
+            window = self.config.window(layer)
+            groups[*self.config.heads(layer), window if window and window < self.positions else None].append(layer)
+        slots: dict[int, tuple[KVSpace, int]] = {}
+        taken: Counter[str] = Counter()
+        for (heads, size, window), layers in groups.items():
+            taken[kind := "ring" if window else "kv"] += 1
+            name = kind if taken[kind] == 1 else f"{kind}{taken[kind]}"
+            space = KVSpace(name, len(layers), heads, size, self.checkpoint.precision, window)
+            slots |= {layer: (space, index) for index, layer in enumerate(layers)}
+        return slots
+
+    @cached_property
     def token_tables(self) -> tuple[Weight, Weight]:
         """The embeddings and the head. A tied checkpoint may store either or both; if the two differ, they count."""
-        names = [EMBEDDINGS, HEAD]
+        names = [f"{self.root}.embed_tokens.weight", HEADS[self.root]]
         if tied := self.config.tie_word_embeddings:
             names = [name for name in names if name in self.checkpoint] or names
         tables = [self.checkpoint.weight(name, self.config.vocab_size, self.config.hidden_size) for name in names]
@@ -91,33 +128,71 @@ class Decoder:
             return first, first
         return first, last
 
-    def layer(self, x: Op, angles: Op, layer: int) -> Op:
-        name = f"model.layers.{layer}"
-        attended = self.attention(self.norm(x, f"{name}.input_layernorm"), angles, layer, f"{name}.self_attn")
-        if layer == self.config.num_hidden_layers - 1:
-            # Nothing after this point writes state, so only the rows whose logits are wanted go on.
-            x, attended = Pick(x), Pick(attended)
-        x = x + self.linear(attended, f"{name}.self_attn.o_proj", x.width, self.output_bias)
-        return x + self.mlp(self.norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp")
+    @cached_property
+    def embedded(self) -> Op:
+        return Embed(self.token_tables[0])
 
-    def attention(self, x: Op, angles: Op, layer: int, name: str) -> Op:
-        size = self.config.head_size
-        q = self.linear(x, f"{name}.q_proj", self.config.num_attention_heads * size, self.qkv_bias)
-        k = self.linear(x, f"{name}.k_proj", self.config.kv_heads * size, self.qkv_bias)
-        v = self.linear(x, f"{name}.v_proj", self.config.kv_heads * size, self.qkv_bias)
+    def logits(self, x: Op) -> Op:
+        return Linear(x, self.token_tables[1])
+
+    def layer(self, x: Op, layer: int) -> Op:
+        name = self.name(layer)
+        x = self.wanted(x, layer) + self.mixer(self.norm(x, f"{name}.input_layernorm"), layer)
+        return x + self.feed_forward(self.norm(x, f"{name}.post_attention_layernorm"), layer)
+
+    def wanted(self, x: Op, layer: int) -> Op:
+        """Nothing after the last layer's mixer writes state, so only the rows whose logits are wanted go on."""
+        return Pick(x) if layer == self.config.layers[-1] else x
+
+    def mixer(self, x: Op, layer: int) -> Op:
+        """The block in which rows meet. It gives the `wanted` rows."""
+        name = f"{self.name(layer)}.self_attn"
+        attended = self.wanted(self.attention(x, layer, name), layer)
+        return self.linear(attended, f"{name}.o_proj", x.width, self.output_bias)
+
+    def attention(self, x: Op, layer: int, name: str) -> Op:
+        width = self.config.num_attention_heads * self.config.heads(layer).size
+        return self.attend(self.linear(x, f"{name}.q_proj", width, self.qkv_bias), x, layer, name)
+
+    def attend(self, queries: Op, x: Op, layer: int, name: str) -> Op:
+        stored, queries = self.store(x, layer, name), self.placed(queries, layer, f"{name}.q_norm")
+        return Attend(queries, stored.space, stored.layer, self.config.scale(layer), stored, window=stored.space.window)
+
+    def store(self, x: Op, layer: int, name: str) -> Store:
+        width = math.prod(self.config.heads(layer))
+        keys, values = (self.linear(x, f"{name}.{part}", width, self.qkv_bias) for part in ("k_proj", "v_proj"))
+        return Store(self.placed(keys, layer, f"{name}.k_norm"), values, *self.slots[layer])
+
+    def placed(self, x: Op, layer: int, norm: str) -> Op:
+        """Query or key heads, normed and turned by their position."""
+        rope, size = self.config.rope(layer), self.config.heads(layer).size
         if self.qk_norm:
-            q, k = self.norm(q, f"{name}.q_norm", size), self.norm(k, f"{name}.k_norm", size)
-        stored = Store(Rope(k, angles, size), v, self.space, layer)
-        return Attend(Rope(q, angles, size), self.space, layer, size**-0.5, stored, window=self.config.window(layer))
+            x = self.norm(x, norm, size)
+        if rope is None:
+            return x
+        if (kind := (repr(rope), size)) not in self._angles:
+            self._angles[kind] = rope.angles(self.positions, size)
+        return Rope(x, self._angles[kind], size)
 
-    def mlp(self, x: Op, name: str) -> Op:
-        gate = self.linear(x, f"{name}.gate_proj", self.config.intermediate_size, self.mlp_bias)
-        up = self.linear(x, f"{name}.up_proj", self.config.intermediate_size, self.mlp_bias)
-        return self.linear(Gated(self.config.hidden_act, gate, up), f"{name}.down_proj", x.width, self.mlp_bias)
+    def feed_forward(self, x: Op, layer: int) -> Op:
+        return self.mlp(x, f"{self.name(layer)}.mlp", self.config.intermediate_size)
 
-    def linear(self, x: Op, name: str, width: int, bias: bool) -> Op:
+    def mlp(self, x: Op, name: str, inner: int) -> Op:
+        gate, up = (self.linear(x, f"{name}.{part}", inner, self.mlp_bias) for part in ("gate_proj", "up_proj"))
+        return self.linear(Gated(self.config.activation, gate, up), f"{name}.down_proj", x.width, self.mlp_bias)
+
+    def linear(self, x: Op, name: str, width: int, bias: bool = False) -> Op:
         product = Linear(x, self.checkpoint.weight(f"{name}.weight", width, x.width))
         return product + self.checkpoint.weight(f"{name}.bias", width) if bias else product
 
     def norm(self, x: Op, name: str, size: int | None = None) -> Op:
-        return RMSNorm(x, self.checkpoint.weight(f"{name}.weight", size or x.width), self.config.rms_norm_eps)
+        weight = self.checkpoint.weight(f"{name}.weight", size or x.width)
+        if offset := self.norm_offset:
+            weight = derived(weight, lambda values: values + offset)
+        return RMSNorm(x, weight, self.config.rms_norm_eps)
+
+
+def derived(weight: Weight, change: Callable[[Floats], ArrayLike], *shape: int) -> Weight:
+    """A float32 function of a small weight, in its shape unless another is given."""
+    shape = shape or weight.shape
+    return Weight(weight.name, shape, "f32", lambda: np.asarray(change(weight.floats()), np.float32).reshape(shape))

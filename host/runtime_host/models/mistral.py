@@ -17,4 +17,4 @@ class Config(WindowedConfig):
 
 def build(checkpoint: Checkpoint, context: int | None) -> Model:
     checkpoint.skip(*SKIPPED)
-    return Decoder(checkpoint, checkpoint.config(Config)).model(context)
+    return Decoder(checkpoint, checkpoint.config(Config), context).model()

@@ -17,11 +17,13 @@ class Config(WindowedConfig):
     use_sliding_window: bool = False
     max_window_layers: int = 28
 
+    def slides_by_default(self, layer: int) -> bool:
+        return layer >= self.max_window_layers
+
     def window(self, layer: int) -> int | None:
-        may_slide = self.layer_types is not None or layer >= self.max_window_layers
-        return super().window(layer) if self.use_sliding_window and may_slide else None
+        return super().window(layer) if self.use_sliding_window else None
 
 
 def build(checkpoint: Checkpoint, context: int | None) -> Model:
     checkpoint.skip(*SKIPPED)
-    return Decoder(checkpoint, checkpoint.config(Config), qkv_bias=True).model(context)
+    return Decoder(checkpoint, checkpoint.config(Config), context, qkv_bias=True).model()

@@ -18,4 +18,4 @@ def build(checkpoint: Checkpoint, context: int | None) -> Model:
     config = checkpoint.config(Config)
     checkpoint.skip(*SKIPPED)
     bias = config.attention_bias
-    return Decoder(checkpoint, config, qkv_bias=bias, output_bias=bias, qk_norm=True).model(context)
+    return Decoder(checkpoint, config, context, qkv_bias=bias, output_bias=bias, qk_norm=True).model()

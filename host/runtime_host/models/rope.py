@@ -1,4 +1,4 @@
-"""Rotary position tables. Each kind of scaling is a class, chosen by `rope_type`."""
+"""Rotary positions. Each kind of scaling is a class, chosen by `rope_type`."""
 
 import math
 from collections.abc import Mapping
@@ -7,16 +7,19 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
-from runtime_host.spec import Floats, Weight
+from runtime_host.spec import Angles, Floats, Weight
 
 
 class Rotation(BaseModel, allow_inf_nan=False):
     rope_theta: float = Field(10_000.0, gt=1)
-    partial_rotary_factor: Literal[1] = 1
+    partial_rotary_factor: float = Field(1, gt=0, le=1)
 
     def frequencies(self, head_size: int) -> Floats:
-        """Radians a position, for each pair of columns."""
-        exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+        """Radians a position, for each pair of the columns that turn."""
+        return self.spaced(max(int(head_size * self.partial_rotary_factor), 1))
+
+    def spaced(self, columns: int) -> Floats:
+        exponents = np.arange(0, columns, 2, dtype=np.float32) / columns
         return np.reciprocal(np.power(self.rope_theta, exponents, dtype=np.float64).astype(np.float32))
 
     def amplitude(self) -> float:
@@ -26,19 +29,24 @@ class Rotation(BaseModel, allow_inf_nan=False):
         """The longest context that the model is meant for."""
         return max_position_embeddings
 
-    def table(self, context: int, head_size: int) -> Weight:
-        """Each position's cosines, then its sines."""
-
-        def read() -> Floats:
-            # Models are trained on angles rounded to float32, and at long positions that rounding shows.
-            angles = np.outer(np.arange(context, dtype=np.float32), self.frequencies(head_size)).astype(np.float64)
-            return np.hstack([trig(angles) * self.amplitude() for trig in (np.cos, np.sin)], dtype=np.float32)
-
-        return Weight("rope", (context, head_size), "f32", read)
+    def angles(self, context: int, head_size: int) -> Angles:
+        return Angles(Weight.of("rope", self.frequencies(head_size)), self.amplitude(), context)
 
 
 class Default(Rotation):
     rope_type: Literal["default"]
+
+
+class Proportional(Rotation):
+    """Pairs and frequencies are those of the whole head, but only the first pairs turn."""
+
+    rope_type: Literal["proportional"]
+    factor: PositiveFloat = 1
+
+    def frequencies(self, head_size: int) -> Floats:
+        frequencies = self.spaced(head_size) / np.float32(self.factor)
+        frequencies[int(self.partial_rotary_factor * head_size // 2) :] = 0
+        return frequencies
 
 
 class Interpolated(Rotation):
@@ -109,15 +117,16 @@ class Yarn(Interpolated):
         return max(max_position_embeddings, int(self.original_max_position_embeddings * self.factor))
 
 
-RopeParameters = Annotated[Default | Linear | Llama3 | Yarn, Field(discriminator="rope_type")]
+RopeParameters = Annotated[Default | Proportional | Linear | Llama3 | Yarn, Field(discriminator="rope_type")]
 
 
-def gather_rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+def gather_rope_parameters(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Merge `rope_parameters` with the older `rope_scaling` and top-level fields, in transformers' precedence."""
     nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
         raise ValueError("rope_parameters or rope_scaling must be one flat object, for all layers")
     layers = (
+        defaults,
         {"rope_type": nested.get("type", "default")},
         {"original_max_position_embeddings": config["max_position_embeddings"]},
         {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")},
@@ -125,3 +134,11 @@ def gather_rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
         {"original_max_position_embeddings": config.get("original_max_position_embeddings")},
     )
     return {key: value for layer in layers for key, value in layer.items() if value is not None}
+
+
+def split_rope_parameters(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Of a config that has `rope_parameters` for each kind of layer: the full layers' config, and the sliding ones'."""
+    kinds, nested = ("full_attention", "sliding_attention"), config.get("rope_parameters") or defaults
+    if not isinstance(nested, dict) or set(nested).difference(kinds):
+        raise ValueError(f"rope_parameters must have one object for each of {' and '.join(kinds)}")
+    return [{**config, "rope_parameters": nested.get(kind)} for kind in kinds]
