@@ -120,15 +120,15 @@ def test_the_cache_matches_to_the_token(engine, shared):
     tokens = [*PROMPT[:shared], 99, 98]
     expected = engine.alone(Job(1, tokens, Generation(5, alternatives=1, namespace="other")))
 
-    assert engine.space_match(tokens, "") == shared
-    assert engine.space_match(PROMPT, "third") == 0
+    assert engine.space_match(tokens, "", "lossless") == shared
+    assert engine.space_match(PROMPT, "third", "lossless") == 0
     assert engine.schedule([Job(1, tokens, Generation(5, alternatives=1))]) == {1: expected}
     assert engine.plans[-6].prefills == [Prefill(1, shared, 2)]
 
 
 def test_a_seed_is_used_once_and_only_for_its_own_prefix(engine):
     engine.alone(Job(1, PROMPT, GREEDY))
-    seed = engine.seed_acquire(PROMPT[:40], "")
+    seed = engine.seed_acquire(PROMPT[:40], "", "lossless")
     assert seed.length == 40
     for wrong in (admit([5, *PROMPT]), admit(PROMPT[:40]), admit(generation=Generation(1, namespace="other"))):
         with pytest.raises(PlanRefused, match="stale_seed"):
@@ -142,25 +142,25 @@ def test_a_seed_is_used_once_and_only_for_its_own_prefix(engine):
 
 def test_a_lease_pins_its_pages_until_it_lapses(engine):
     engine.alone(Job(1, PROMPT, Generation(1)))
-    engine.seed_acquire(PROMPT[:64], "")
+    engine.seed_acquire(PROMPT[:64], "", "lossless")
     for _ in range(SEED_LEASE_TICKS):
         assert engine.memory().held == 2
         engine.run()
     assert engine.memory().held == 0
-    assert engine.space_match(PROMPT, "") == 70
+    assert engine.space_match(PROMPT, "", "lossless") == 70
 
 
 def test_eviction_takes_the_least_recently_used_and_from_the_end(engine):
     first, second, third = ([token] * 200 for token in (1, 2, 3))
     for prompt in (first, second, first, third):
         engine.schedule([Job(1, prompt, Generation(1))])
-    assert [engine.space_match(prompt, "") for prompt in (first, second, third)] == [200, 64, 200]
+    assert [engine.space_match(prompt, "", "lossless") for prompt in (first, second, third)] == [200, 64, 200]
 
 
 def test_a_lane_retired_without_publishing_leaves_only_whole_pages(engine):
     engine.run(**admit(), prefills=[Prefill(NEW, 0, 70)])
     engine.run(retires=[Retire(NEW, publish=False)])
-    assert engine.space_match(PROMPT, "") == 64
+    assert engine.space_match(PROMPT, "", "lossless") == 64
 
 
 def test_scoring_alone_draws_nothing(engine):

@@ -83,7 +83,7 @@ def test_a_named_backend_never_falls_back(name, cause):
         ({"tik": hookimpl(lambda self, plan: None)}, {}, "unknown hook 'tik'"),
         ({"tick": hookimpl(lambda self, work: None)}, {}, "work"),
         ({"tick": hookimpl(lambda self: None)}, {}, r"tick\(self, plan\)"),
-        ({"seed_acquire": hookimpl(lambda self, namespace, tokens: None)}, {}, "self, tokens, namespace"),
+        ({"seed_acquire": hookimpl(lambda self, namespace, tokens: None)}, {}, "self, tokens, namespace, precision"),
         ({"memory": lambda self: None}, {}, "no memory hook"),
         ({"describe": None}, {}, "no describe hook"),
         ({}, {"seeds": True}, "no s[a-z_]+ hook"),

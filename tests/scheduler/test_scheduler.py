@@ -85,7 +85,7 @@ def test_cancelling_frees_the_lane_at_once_and_keeps_its_work(start, ticks):
     scheduler.cancel(0)
     scheduler.cancel(0)
     assert (scheduler.busy, engine.memory().held) == (False, 0)
-    assert engine.space_match(prompt, "") == min(256 * ticks, 600)
+    assert engine.space_match(prompt, "", "lossless") == min(256 * ticks, 600)
 
 
 def test_lanes_are_given_in_order_of_arrival(start):

@@ -1,69 +1,68 @@
 """The Engine that every Device shares: it turns plans into batches, and results into events."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import count
 
 from runtime_host.spec import (
-    PAGE_TOKENS,
-    SEED_LEASE_TICKS,
     Batch,
     Certificate,
-    Device,
     Draw,
     Emit,
     EngineInfo,
     Exactness,
-    Memory,
+    Floats,
     Program,
-    Seed,
     Segment,
     Strategy,
     TickEvents,
     TickPlan,
     hookimpl,
+    pages_for,
 )
 
 from .grammars import Grammar, Lexicon
-from .lane import Lane, Lease
-from .pages import PagePool, pages_for
+from .keeper import Keeper
+from .lane import Lane
+from .pages import Scope
+from .spaces import Spaces
 from .speculation import MOST_DRAFTS, Speculator
+from .stages import Stages
+from .state import State
 from .validation import validate
 
 
-class Executor:
+class Executor(Keeper):
     def __init__(
-        self, device: Device, program: Program, info: EngineInfo, strategies: Callable[[Strategy], Speculator]
+        self,
+        spaces: Spaces,
+        program: Program,
+        info: EngineInfo,
+        strategies: Callable[[Strategy], Speculator],
+        stages: Stages,
+        identity: Callable[[], str],
     ) -> None:
-        self._load_strategy = strategies
+        super().__init__(spaces, identity)
+        self._load_strategy, self._stages = strategies, stages
         self._speculators: list[Speculator] = []
-        self._device, self._program, self._info = device, program, info
-        self._pool = PagePool(info.pages)
-        self._lanes: dict[int, Lane] = {}
-        self._leases: dict[int, Lease] = {}
+        self._device, self._program, self._info = spaces.device, program, info
         self._grammars: dict[int, Grammar] = {}
-        self._handles = count(1)
-        self._spaces = [space.name for space in info.spaces]
-        self._ticks = self._sequence = 0
+        self._sequence = 0
 
     @hookimpl
     def describe(self) -> EngineInfo:
         return self._info
 
     @hookimpl
-    def memory(self) -> Memory:
-        return self._pool.memory()
-
-    @hookimpl
     def tick(self, plan: TickPlan) -> TickEvents:
-        room, strategies = self._pool.room, len(self._speculators)
-        validate(plan, self._sequence, self._lanes, self._leases, self._info, room, strategies, self._grammars)
-        self._ticks, self._sequence = self._ticks + 1, plan.sequence
+        strategies = len(self._speculators)
+        validate(plan, self._sequence, self._lanes, self._leases, self._info, self._spaces, strategies, self._grammars)
+        self._sequence = plan.sequence
         for retire in plan.retires:
-            self._lanes.pop(retire.lane).close(retire.publish)
+            self._lanes.pop(retire.lane).state.close(retire.publish)
         for admit in plan.admits:
-            lease = None if admit.seed is None else self._leases.pop(admit.seed)
+            state = None if admit.seed is None else self._leases.pop(admit.seed).state
+            state = state or State(self._spaces, Scope(admit.generation.namespace, "lossless"))
             grammar = None if admit.generation.grammar is None else self._grammars[admit.generation.grammar]
-            self._lanes[admit.lane] = Lane(admit, lease, self._pool, grammar)
+            self._lanes[admit.lane] = Lane(admit, state, grammar)
         emits = {lane: Emit(lane) for lane, *_ in (*plan.decodes, *plan.prefills)}
         prefills = [(self._lanes[prefill.lane], prefill.rows) for prefill in plan.prefills]
         steps = max((decode.steps for decode in plan.decodes), default=1)
@@ -71,12 +70,14 @@ class Executor:
             work = [(self._lanes[decode.lane], 1) for decode in plan.decodes if decode.steps > done]
             if prefills and not done:  # Such a step has no rows to spare for drafts.
                 self._step(work + prefills, {}, emits)
+                for prefill in plan.prefills:
+                    if prefill.boundary:
+                        self._lanes[prefill.lane].state.keep_boundary()
             elif work:
                 self._speculate(work, steps - done, emits)
             if any(emit.finish for emit in emits.values()):
                 break
-        for handle in [handle for handle, lease in self._leases.items() if lease.last_tick <= self._ticks]:
-            self.seed_release(handle)
+        self._count_tick()
         return TickEvents(plan.sequence, [emit for emit in emits.values() if emit.tokens or emit.scores or emit.finish])
 
     def _speculate(self, work: Sequence[tuple[Lane, int]], steps_left: int, emits: Mapping[int, Emit]) -> None:
@@ -84,11 +85,12 @@ class Executor:
         drafts: dict[Lane, Sequence[int]] = {}
         active = []
         if self._pool.room >= len(work) * (1 + pages_for(steps_left + MOST_DRAFTS)):
-            most = min(MOST_DRAFTS, self._info.tick_rows // len(work) - 1)
+            all_rows = int(min(self._info.tick_rows, len(work) + self._spaces.spare_drafts()))
+            most = min(MOST_DRAFTS, all_rows // len(work) - 1)
             drafts = {lane: lane.forced_after((), most) for lane, _ in work if lane.guide and lane.strategy is None}
             for slot, speculator in enumerate(self._speculators):
                 if lanes := [lane for lane, _ in work if lane.strategy == slot]:
-                    rows = self._info.tick_rows * len(lanes) // len(work)
+                    rows = all_rows * len(lanes) // len(work)
                     drafts.update(zip(lanes, speculator.propose(lanes, rows), strict=True))
                     active.append(speculator)
         self._step(work, drafts, emits)
@@ -106,7 +108,7 @@ class Executor:
         ends = []
         for lane, rows in work:
             extra = drafts.get(lane, ())
-            segments.append(lane.segment(self._spaces, lane.position, rows + len(extra)))
+            segments.append(lane.state.segment(lane.position, rows, len(extra)))
             for row, draw in lane.draws(rows, extra):
                 picks.append(len(tokens) + row)
                 draws.append(draw)
@@ -118,27 +120,8 @@ class Executor:
             lane.advance(rows, drafts.get(lane, ()), drawn[start:end], emits[lane.id])
 
     @hookimpl
-    def space_match(self, tokens: Sequence[int], namespace: str) -> int:
-        return self._pool.match(tokens, namespace)[1]
-
-    @hookimpl
-    def seed_acquire(self, tokens: Sequence[int], namespace: str) -> Seed:
-        pages, length = self._pool.match(tokens, namespace)
-        partial = pages.pop() if length % PAGE_TOKENS else None
-        for page in pages:
-            self._pool.hold(page)
-        if partial and self._pool.room:
-            pages.append(self._pool.take())  # If this evicts the partial page itself, its state is in place already.
-            for space in self._info.spaces if pages[-1].id != partial.id else ():
-                self._device.write_page(space, pages[-1].id, self._device.read_page(space, partial.id))
-        length, handle = min(length, len(pages) * PAGE_TOKENS), next(self._handles)
-        self._leases[handle] = Lease(tuple(tokens[:length]), namespace, pages, self._ticks + SEED_LEASE_TICKS)
-        return Seed(handle, length)
-
-    @hookimpl
-    def seed_release(self, handle: int) -> None:
-        if lease := self._leases.pop(handle, None):
-            self._pool.release(lease.pages)
+    def forward_stage(self, tokens: Sequence[int], start: int, end: int | None, hidden: Floats | None) -> Floats | int:
+        return self._stages.run(self._spaces, tokens, start, end, hidden)
 
     @hookimpl
     def strategy_register(self, strategy: Strategy) -> Certificate:

@@ -1,34 +1,32 @@
-"""One generation inside the executor: its tokens, its pages, and what to draw next."""
+"""One generation inside the executor: its tokens, its state, and what to draw next."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from runtime_host.spec import PAGE_TOKENS, Admit, Draw, Drawn, Emit, Extent, Finish, Segment, noise_key, noise_stream
+from runtime_host.spec import Admit, Draw, Drawn, Emit, Finish, noise_key, noise_stream
 
 from .grammars import Grammar
 from .guide import Guide
-from .pages import Page, PagePool, pages_for
+from .state import State
 
 
 @dataclass(frozen=True)
 class Lease:
-    """What a seed pins. A last page that is not full is a private copy, so the lane can write to it."""
+    """What a seed pins, if anything."""
 
-    tokens: tuple[int, ...]
+    state: State | None
     namespace: str
-    pages: Sequence[Page]
     last_tick: int
 
 
 class Lane:
-    def __init__(self, admit: Admit, lease: Lease | None, pool: PagePool, grammar: Grammar | None) -> None:
+    def __init__(self, admit: Admit, state: State, grammar: Grammar | None) -> None:
         self.id = admit.lane
         self.generation = admit.generation
-        self.tokens = list(admit.tokens)
-        self.position = len(lease.tokens) if lease else 0
-        """How many tokens have state."""
+        self.state = state
+        self.tokens = state.tokens = list(admit.tokens)
         self.prefill_end = len(self.tokens)
         self.reply_start = len(self.tokens) - admit.generated
         self.end = self.reply_start + self.generation.max_tokens
@@ -38,31 +36,15 @@ class Lane:
         self.guide = Guide(grammar, self.generation, self.tokens[self.reply_start :]) if grammar else None
         self.spelling = ""
         """Prompt lookup's copy of the tokens."""
-        self.pages = list(lease.pages) if lease else []
-        self.table = [page.id for page in self.pages]
-        self._pool = pool
-        self._published = self.position // PAGE_TOKENS
         self._score_from = admit.score_from or self.reply_start
         self._stream = noise_stream(self.generation.sampling_seed, self.generation.choice)
         self._history = np.empty(self.end if self.generation.sampling.penalised else 0, np.int32)
         self._remember(0, self.tokens)
-        self.resize(len(self.tokens))
+        state.resize(len(self.tokens))
 
-    def resize(self, tokens: int) -> None:
-        """Hold just the pages for this many tokens."""
-        count = pages_for(tokens)
-        while len(self.pages) < count:
-            self.pages.append(self._pool.take())
-            self.table.append(self.pages[-1].id)
-        if len(self.pages) > count:
-            self._pool.release(self.pages[count:])
-            del self.pages[count:], self.table[count:]
-
-    def segment(self, spaces: Sequence[str], start: int, rows: int) -> Segment:
-        """Some of its rows, for which it takes pages if need be."""
-        if start + rows > len(self.pages) * PAGE_TOKENS:
-            self.resize(start + rows)
-        return Segment(start, rows, dict.fromkeys(spaces, Extent(self.table, start + rows)))
+    @property
+    def position(self) -> int:
+        return self.state.position
 
     def draw_after(self, drafts: Sequence[int], alternatives: int | None) -> Draw:
         """The draw for the token that follows the known ones and `drafts`."""
@@ -95,8 +77,8 @@ class Lane:
 
     def advance(self, rows: int, drafts: Sequence[int], drawn: Sequence[Drawn], emit: Emit) -> None:
         """Take in the results of `draws`. A draft's row counts only if every draft up to it was the token drawn."""
-        self.position += rows
-        drawing = len(drafts) + 1 if self.position == len(self.tokens) < self.end else 0
+        position = self.position + rows
+        drawing = len(drafts) + 1 if position == len(self.tokens) < self.end else 0
         scores = drawn[: len(drawn) - drawing]
         if any(score.token < 0 for score in scores):
             return self._fail(emit)
@@ -105,7 +87,7 @@ class Lane:
             if result.token < 0:
                 return self._fail(emit)
             self._remember(len(self.tokens), (result.token,))
-            self.position = len(self.tokens)
+            position = len(self.tokens)
             self.tokens.append(result.token)
             emit.tokens.append(result)
             if self.guide:
@@ -114,32 +96,18 @@ class Lane:
                 emit.finish = Finish.STOP
             if emit.finish or result.token != draft:
                 break
-        if not emit.finish and len(self.tokens) == self.end and self.position >= self.prefill_end:
+        if not emit.finish and len(self.tokens) == self.end and position >= self.prefill_end:
             emit.finish = Finish.LENGTH
         self.finished = emit.finish is not None
-        if self.position >= self.prefill_end:
-            self.resize(self.position)
-        while self._published < self.position // PAGE_TOKENS:
-            self._publish()
-
-    def close(self, publish: bool) -> None:
-        self.resize(self.position)
-        if publish and self._published < len(self.pages):
-            self._publish()
-        self._pool.release(self.pages)
+        if position >= self.prefill_end:
+            self.state.resize(position)
+        self.state.settle(position)
 
     def _fail(self, emit: Emit) -> None:
-        self.finished, self.position = True, self._published * PAGE_TOKENS  # Nothing more of it is cached.
+        self.finished = True
+        self.state.rewind()  # Nothing more of it is cached.
         emit.finish = Finish.ERROR
         emit.error = (self.guide and self.guide.error) or "The model produced a logit that is not a finite number."
-
-    def _publish(self) -> None:
-        index, start = self._published, self._published * PAGE_TOKENS
-        tokens = self.tokens[start : min(start + PAGE_TOKENS, self.position)]
-        parent = self.pages[index - 1] if index else None
-        self.pages[index] = self._pool.publish(self.pages[index], parent, tokens, self.generation.namespace)
-        self.table[index] = self.pages[index].id
-        self._published += 1
 
     def _remember(self, at: int, tokens: Sequence[int]) -> None:
         if len(self._history):

@@ -74,16 +74,16 @@ def lower(graph: Graph, device: Device, quantize: Format | None = None) -> Graph
         format: Format | None = "q8_0" if quantize and table else quantize if product else None
         return _substitute(op, Weight, partial(convert, format=format))
 
-    return _rewrite(_lower_ops(graph, CORE | {Sample, *device.ops}), convert_weights)
+    return rewrite(_lower_ops(graph, CORE | {Sample, *device.ops}), convert_weights)
 
 
-def with_spaces(model: Model, **changes: Any) -> Model:
-    """The same model, with some fields of its KV spaces changed."""
+def with_spaces(model: Model, prefix: str = "", **changes: Any) -> Model:
+    """The same model, with some fields of its KV spaces changed, and a prefix to their names."""
 
     def change(space: StateSpace) -> StateSpace:
-        return replace(space, **changes) if isinstance(space, KVSpace) else space
+        return replace(space, name=prefix + space.name, **changes) if isinstance(space, KVSpace) else space
 
-    whole = _rewrite(Graph(model.decoder.outputs, model.hidden), lambda op: _substitute(op, KVSpace, change))
+    whole = rewrite(Graph(model.decoder.outputs, model.hidden), lambda op: _substitute(op, KVSpace, change))
     return replace(model, decoder=Graph(whole.outputs), spaces=tuple(map(change, model.spaces)), hidden=whole.effects)
 
 
@@ -97,15 +97,16 @@ def _last_product(op: Op) -> Op:
 def _lower_ops(graph: Graph, known: Set[type[Op]]) -> Graph:
     # A lowering may itself use ops beyond the core.
     while any(type(op) not in known for op in graph.ops):
-        graph = _rewrite(graph, lambda op: op if type(op) in known else op.lower())
-    return _rewrite(graph, lambda op: replace(op, body=_lower_ops(op.body, CORE)) if isinstance(op, Scan) else op)
+        graph = rewrite(graph, lambda op: op if type(op) in known else op.lower())
+    return rewrite(graph, lambda op: replace(op, body=_lower_ops(op.body, CORE)) if isinstance(op, Scan) else op)
 
 
-def _rewrite(graph: Graph, change: Callable[[Op], Op]) -> Graph:
-    """Pass each op through `change`, once it reads the changed ops in place of its old sources."""
-    new: dict[Op, Op] = {}
+def rewrite(graph: Graph, change: Callable[[Op], Op], given: Mapping[Op, Op] | None = None) -> Graph:
+    """Pass each op that is not `given` through `change`, once it reads the changed ops in place of its old sources."""
+    new = dict(given or {})
     for op in graph.ops:
-        new[op] = change(_substitute(op, Op, new.__getitem__))
+        if op not in new:
+            new[op] = change(_substitute(op, Op, new.__getitem__))
     return Graph({name: new[op] for name, op in graph.outputs.items()}, tuple(new[op] for op in graph.effects))
 
 

@@ -6,18 +6,34 @@ themselves, so a match is never a collision. Siblings are kept sorted: the best 
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
-from runtime_host.spec import PAGE_TOKENS, Memory
+from runtime_host.spec import PAGE_TOKENS, Encoding, Memory
 
-Key = tuple[str, tuple[int, ...]]
+from .tails import Tail
+
+
+class Scope(NamedTuple):
+    """A tree of its own. All that is computed from rounded state stays in that tainted tree."""
+
+    namespace: str
+    taint: Encoding
+
+
+Key = tuple[Scope, tuple[int, ...]]
 _KEY = attrgetter("key")
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+@dataclass(eq=False)
+class Boundary:
+    """Cached tails. It hangs under the last whole page before it, keyed by the tokens since."""
+
+    parent: "Page"
+    key: Key
+    tails: Sequence[Tail]
 
 
 @dataclass(slots=True, eq=False)
@@ -26,8 +42,9 @@ class Page:
     holders: int = 1
     parent: "Page | None" = None
     """None unless it is in the cache."""
-    key: Key = ("", ())
+    key: Key = (Scope("", "lossless"), ())
     children: list["Page"] = field(default_factory=list)
+    boundaries: dict[Key, Boundary] = field(default_factory=dict)
     drafted: int = 0
     """How many of its tokens a draft model has state for."""
 
@@ -35,11 +52,11 @@ class Page:
 class PagePool:
     """Whoever holds a cached page holds all before it, and lets go last page first: so the oldest is always a leaf."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, size: int, drop: Callable[[Boundary], None]) -> None:
+        self._size, self._drop = size, drop
         self._untouched = 0
         self._freed: list[int] = []
-        self._root = Page(-1)
+        self.root = Page(-1)
         self._evictable: OrderedDict[Page, None] = OrderedDict()
 
     def memory(self) -> Memory:
@@ -56,8 +73,18 @@ class PagePool:
             if self._untouched < self._size:
                 self._untouched += 1
                 return Page(self._untouched - 1)
-            self._evict(next(iter(self._evictable)))
+            self.evict_oldest()
         return Page(self._freed.pop())
+
+    def evict_oldest(self) -> None:
+        self._evict(next(iter(self._evictable)))
+
+    def prune(self, pages: Sequence[Page], length: int) -> None:
+        """Evict a match from its end, as far as nothing else needs it."""
+        for index, page in reversed(list(enumerate(pages))):
+            if page.holders or page.children or index * PAGE_TOKENS + len(page.key[1]) > length:
+                return
+            self._evict(page)
 
     def hold(self, page: Page) -> None:
         page.holders += 1
@@ -71,12 +98,12 @@ class PagePool:
             elif not page.holders:
                 self._evictable[page] = None
 
-    def match(self, tokens: Sequence[int], namespace: str) -> tuple[list[Page], int]:
+    def match(self, tokens: Sequence[int], scope: Scope) -> tuple[list[Page], int]:
         """The longest cached prefix: its pages, of which the last may be only partly its own, and its length."""
         pages: list[Page] = []
-        parent, length = self._root, 0
+        parent, length = self.root, 0
         while length < len(tokens):
-            page, shared = _nearest(parent, (namespace, tuple(tokens[length : length + PAGE_TOKENS])))
+            page, shared = _nearest(parent, (scope, tuple(tokens[length : length + PAGE_TOKENS])))
             if page is None:
                 break
             pages.append(page)
@@ -85,11 +112,11 @@ class PagePool:
                 break
         return pages, length
 
-    def publish(self, page: Page, parent: Page | None, tokens: Sequence[int], namespace: str) -> Page:
+    def publish(self, page: Page, parent: Page | None, key: Key) -> Page:
         """Cache a private page. Returns the page to hold from now on, which is another if that has the same state."""
-        parent, key = parent or self._root, (namespace, tuple(tokens))
+        parent = parent or self.root
         nearest, shared = _nearest(parent, key)
-        if nearest and shared == len(tokens):
+        if nearest and shared == len(key[1]):
             self.hold(nearest)
             self.release([page])
             return nearest
@@ -104,6 +131,8 @@ class PagePool:
         siblings = page.parent.children
         del siblings[bisect_left(siblings, page.key, key=_KEY)], self._evictable[page]
         self._freed.append(page.id)
+        for boundary in list(page.boundaries.values()):
+            self._drop(boundary)
 
 
 def _nearest(parent: Page, key: Key) -> tuple[Page | None, int]:

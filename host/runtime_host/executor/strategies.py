@@ -3,7 +3,7 @@
 import math
 
 from runtime_host.models import Model, load_model
-from runtime_host.spec import Artifact, Device, EngineInfo, Linear, LoadError, Strategy
+from runtime_host.spec import Artifact, Device, EngineInfo, Linear, LoadError, RecurrentSpace, Strategy
 
 from .lowering import compile_graph, with_spaces
 from .speculation import Drafter, Speculator
@@ -31,7 +31,7 @@ def _self_draft(device: Device, model: Model, info: EngineInfo) -> Drafter:
     if "q4_0" not in device.formats or info.precision == "q4_0":
         raise LoadError("A model drafts for itself in q4_0, so it must run in a larger format on a backend with q4_0.")
     program = compile_graph(model.sampler, device, info.tick_rows, info.max_lanes, "q4_0")
-    return Drafter(program, [space.name for space in model.spaces], True, info.tick_rows, info.context)
+    return Drafter(program, (), info.tick_rows, info.context)
 
 
 def _draft_model(device: Device, info: EngineInfo, artifact: Artifact) -> Drafter:
@@ -41,7 +41,9 @@ def _draft_model(device: Device, info: EngineInfo, artifact: Artifact) -> Drafte
         raise LoadError(f"The draft model cannot be used: {error}") from error
     if model.vocabulary != info.vocabulary:
         raise LoadError(f"The draft model has {model.vocabulary} tokens, and the model has {info.vocabulary}.")
-    model = with_spaces(model, name=f"draft:{artifact.path}")
+    if any(isinstance(space, RecurrentSpace) for space in model.spaces):
+        raise LoadError("A draft model cannot have recurrent layers. Try --draft self or --draft lookup.")
+    model = with_spaces(model, f"{artifact.path}:", window=None)
     # A draft's precision changes no output, so it runs in the format that drafts fastest while it still agrees.
     program = compile_graph(
         model.sampler, device, info.tick_rows, info.max_lanes, "q8_0" if "q8_0" in device.formats else None
@@ -51,4 +53,4 @@ def _draft_model(device: Device, info: EngineInfo, artifact: Artifact) -> Drafte
         raise LoadError(f"With the draft model, free memory holds at most --kv-tokens {fitting * info.page_tokens}.")
     for space in model.spaces:
         device.allocate(space, info.pages)
-    return Drafter(program, [space.name for space in model.spaces], False, info.tick_rows, model.context)
+    return Drafter(program, [space.name for space in model.spaces], info.tick_rows, model.context)

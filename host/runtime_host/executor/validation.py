@@ -4,10 +4,21 @@ import math
 from collections import Counter
 from collections.abc import Container, Mapping
 
-from runtime_host.spec import MOST_ALTERNATIVES, Admit, EngineInfo, PlanRefused, Refusal, Sampling, TickPlan
+from runtime_host.spec import (
+    ENCODINGS,
+    MOST_ALTERNATIVES,
+    Admit,
+    EngineInfo,
+    PlanRefused,
+    Refusal,
+    Sampling,
+    TickPlan,
+    pages_for,
+)
 
 from .lane import Lane, Lease
-from .pages import pages_for
+from .spaces import Spaces
+from .state import State
 
 
 def validate(
@@ -16,15 +27,15 @@ def validate(
     lanes: Mapping[int, Lane],
     leases: Mapping[int, Lease],
     info: EngineInfo,
-    room: int,
+    spaces: Spaces,
     strategies: int,
     grammars: Container[int],
 ) -> None:
-    """Raise PlanRefused unless all of `plan` can run, given `room` pages that are free or evictable."""
+    """Raise PlanRefused unless all of `plan` can run."""
     if plan.sequence <= last_sequence:
         raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"plan {plan.sequence} does not follow plan {last_sequence}")
     _check_names(plan, lanes, info)
-    needed = 0
+    needed, room, vacancies = 0, spaces.pool.room, spaces.vacancies + len(plan.retires)
     admitted: dict[int, tuple[int, int]] = {}
     unused = dict(leases) if plan.admits else {}
     for admit in plan.admits:
@@ -33,10 +44,11 @@ def validate(
             raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"no strategy has slot {admit.strategy}")
         if admit.generation.grammar is not None and admit.generation.grammar not in grammars:
             raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"no grammar has handle {admit.generation.grammar}")
-        start = 0 if admit.seed is None else _check_seed(admit, unused.pop(admit.seed, None))
+        state = None if admit.seed is None else _check_seed(admit, unused.pop(admit.seed, None))
+        start, vacancies = (state.position, vacancies) if state else (0, vacancies - 1)
         admitted[admit.lane] = start, len(admit.tokens)
         needed += pages_for(len(admit.tokens)) - pages_for(start)
-    for tag, position, rows in plan.prefills:
+    for tag, position, rows, _ in plan.prefills:
         at, end = admitted.get(tag) or (lanes[tag].position, lanes[tag].prefill_end)
         if position != at or (tag in lanes and lanes[tag].finished):
             raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"lane {tag} cannot prefill from {position}")
@@ -48,12 +60,14 @@ def validate(
             raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"lane {tag} is still in prefill, or has finished")
         if steps < 1:
             raise PlanRefused(Refusal.BOUNDS, f"lane {tag} cannot take {steps} steps")
-        needed += pages_for(min(lane.position + steps, lane.end - 1)) - len(lane.pages)
+        needed += pages_for(min(lane.position + steps, lane.end - 1)) - len(lane.state.pages)
     rows = len(plan.decodes) + sum(prefill.rows for prefill in plan.prefills)
     if rows > info.tick_rows:
         raise PlanRefused(Refusal.BUDGET, f"{rows} rows are over the {info.tick_rows} of a tick")
+    if vacancies < 0:
+        raise PlanRefused(Refusal.NEEDS_REPLAN, "too many seeds and sequences hold rings or recurrent state")
     if needed > room:
-        released = Counter(page for retire in plan.retires for page in lanes[retire.lane].pages)
+        released = Counter(page for retire in plan.retires for page in lanes[retire.lane].state.pages)
         room += sum(page.holders == count for page, count in released.items())
         if needed > room:
             raise PlanRefused(Refusal.NEEDS_REPLAN, f"the plan needs {needed} pages, and {room} can be had")
@@ -86,6 +100,7 @@ def _check_admit(admit: Admit, info: EngineInfo) -> None:
         f"token ids below {info.vocabulary}": min(ids, default=0) >= 0 and max(ids, default=0) < info.vocabulary,
         f"at most {MOST_ALTERNATIVES} alternatives": 0 <= (generation.alternatives or 0) <= MOST_ALTERNATIVES,
         "scores from a position after 0": admit.score_from is None or admit.score_from > 0,
+        "a known cache_precision": generation.cache_precision in ENCODINGS,
         "sampling settings within their ranges": _in_range(generation.sampling),
     }
     for need, met in rules.items():
@@ -105,12 +120,15 @@ def _in_range(sampling: Sampling) -> bool:
     )
 
 
-def _check_seed(admit: Admit, lease: Lease | None) -> int:
+def _check_seed(admit: Admit, lease: Lease | None) -> State | None:
     if lease is None:
         raise PlanRefused(Refusal.STALE_SEED, f"seed {admit.seed} has lapsed or been used")
-    length = len(lease.tokens)
-    if lease.namespace != admit.generation.namespace or lease.tokens != tuple(admit.tokens[:length]):
+    state = lease.state
+    length = state.position if state else 0
+    if state and ENCODINGS.index(state.scope.taint) > ENCODINGS.index(admit.generation.cache_precision):
+        raise PlanRefused(Refusal.STALE_SEED, f"seed {admit.seed} is tainted by rounding to {state.scope.taint}")
+    if lease.namespace != admit.generation.namespace or (state and state.tokens[:length] != [*admit.tokens[:length]]):
         raise PlanRefused(Refusal.STALE_SEED, f"seed {admit.seed} is no prefix of lane {admit.lane}")
     if length >= min(admit.score_from or len(admit.tokens), len(admit.tokens)):
         raise PlanRefused(Refusal.STALE_SEED, f"seed {admit.seed} covers a token whose logits lane {admit.lane} needs")
-    return length
+    return state

@@ -12,6 +12,7 @@ from runtime_host.spec import (
     Exactness,
     LoadError,
     Options,
+    StateHooks,
     Strategy,
 )
 
@@ -21,6 +22,7 @@ OPTIONAL_HOOKS = {
     "space_match": "seeds",
     "seed_acquire": "seeds",
     "seed_release": "seeds",
+    **{hook: "state" for hook in vars(StateHooks) if not hook.startswith("_")},
     "strategy_register": "strategies",
     "grammar_tokenizer": "grammars",
     "grammar_create": "grammars",

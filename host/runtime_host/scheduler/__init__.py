@@ -1,5 +1,7 @@
 """Who runs in the next tick. It sees only integers: no tensors, no text, no I/O."""
 
-from .scheduler import Job, Scheduler, Update
+from .moves import Move, Tier, hold, run_op
+from .scheduler import Scheduler
+from .tasks import Job, Update
 
-__all__ = ["Job", "Scheduler", "Update"]
+__all__ = ["Job", "Move", "Scheduler", "Tier", "Update", "hold", "run_op"]

@@ -5,9 +5,10 @@ from .backend import SPEC_VERSION, Backend, DeviceBackend, EngineBackend, Option
 from .cache import cache_folder, cache_load, cache_save
 from .core import CORE, Attend, Embed, Graph, Input, Linear, Map, Op, Operand, Pick, Reduce, Scan, Store, Take
 from .device import Batch, Device, Extent, Program, Result, Segment
-from .engine import PROJECT, SEED_LEASE_TICKS, Capability, Engine, EngineInfo, GrammarError, Memory, Seed, hookimpl
+from .engine import SEED_LEASE_TICKS, Capability, Engine, EngineInfo, GrammarError, Memory
 from .errors import HostError, LoadError, PlanRefused, Refusal, Unsupported
 from .experts import Experts, Route
+from .hooks import PROJECT, hookimpl
 from .machine import available_bytes, available_threads
 from .ops import (
     ERFC_SCALE,
@@ -39,7 +40,8 @@ from .sampling import (
     noise_key,
     noise_stream,
 )
-from .state import PAGE_TOKENS, KVSpace, RecurrentSpace, StateSpace
+from .sequences import SPARE_SEQUENCES, Held, Obstacle, OpState, OpStatus, Seed, StateError, StateHooks
+from .state import ENCODINGS, PAGE_TOKENS, Encoding, KVSpace, RecurrentSpace, StateSpace, pages_for
 from .strategy import Certificate, Exactness, Strategy
 from .weights import BLOCK, BLOCKS, FLOAT_TYPES, Floats, Format, Ints, Weight, decode, encode
 
@@ -48,6 +50,7 @@ __all__ = [
     "BLOCKS",
     "COLDEST",
     "CORE",
+    "ENCODINGS",
     "ERFC_SCALE",
     "ERFC_TERMS",
     "FLOAT_TYPES",
@@ -61,6 +64,7 @@ __all__ = [
     "PAGE_TOKENS",
     "PROJECT",
     "SEED_LEASE_TICKS",
+    "SPARE_SEQUENCES",
     "SPEC_VERSION",
     "Activation",
     "Admit",
@@ -79,6 +83,7 @@ __all__ = [
     "Drawn",
     "Embed",
     "Emit",
+    "Encoding",
     "Engine",
     "EngineBackend",
     "EngineInfo",
@@ -93,6 +98,7 @@ __all__ = [
     "Generation",
     "GrammarError",
     "Graph",
+    "Held",
     "HostError",
     "Input",
     "Ints",
@@ -103,7 +109,10 @@ __all__ = [
     "Map",
     "Memory",
     "Nonlinearity",
+    "Obstacle",
     "Op",
+    "OpState",
+    "OpStatus",
     "Operand",
     "Options",
     "Pick",
@@ -124,6 +133,8 @@ __all__ = [
     "Scan",
     "Seed",
     "Segment",
+    "StateError",
+    "StateHooks",
     "StateSpace",
     "Store",
     "Strategy",
@@ -144,6 +155,7 @@ __all__ = [
     "hookimpl",
     "noise_key",
     "noise_stream",
+    "pages_for",
     "progress",
     "repeat",
 ]

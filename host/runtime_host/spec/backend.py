@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from .artifact import Artifact
 from .device import Device
-from .engine import Capability, Engine, hookspec
+from .engine import Capability, Engine
 from .errors import LoadError
+from .hooks import hookspec
 
 SPEC_VERSION = 1
 
@@ -22,6 +23,8 @@ class Options:
     kv_tokens: int | None = None
     max_lanes: int | None = None
     threads: int | None = None
+    cache_disk: int | None = None
+    """The most bytes of state to keep on disk. The host does that itself, given the capability "state"."""
     mem_fraction_static: float | None = None
     """The share of a GPU's whole memory that the weights and the state pages may take together."""
     cuda_graph: bool | None = None

@@ -8,16 +8,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-import pluggy
-
 from .errors import HostError
+from .hooks import hookspec
 from .plan import TickEvents, TickPlan
-from .state import StateSpace
+from .sequences import Seed, StateHooks
+from .state import Encoding, StateSpace
 from .strategy import Certificate, Strategy
-
-PROJECT = "runtime_host"
-hookspec = pluggy.HookspecMarker(PROJECT)
-hookimpl = pluggy.HookimplMarker(PROJECT)
 
 Capability = Literal[True] | str
 """True, or a sentence that says why not. A request that needs the feature is refused with that sentence."""
@@ -27,7 +23,8 @@ Capability = Literal[True] | str
 class EngineInfo:
     arithmetic_id: str
     capabilities: Mapping[str, Capability]
-    """Of "exact", "seeds", "strategies", "grammars", "logprobs", "prompt_logprobs", "logit_bias" and "penalties"."""
+    """Of "exact", "seeds", "state", "strategies", "grammars", "logprobs", "prompt_logprobs", "logit_bias" and
+    "penalties"."""
     vocabulary: int
     context: int
     """The most tokens in one lane, prompt and reply together. One lane of this length always fits the pages."""
@@ -42,6 +39,8 @@ class EngineInfo:
     precision: str = ""
     """The format of the weights, for people to read."""
     spaces: tuple[StateSpace, ...] = ()
+    boundaries: bool = False
+    """Whether a seed can end only where a Prefill kept a boundary, or a lane ended."""
 
     def capability(self, name: str) -> Capability:
         return self.capabilities.get(name, f"This backend does not support {name}.")
@@ -51,21 +50,14 @@ class Memory(NamedTuple):
     """Pages. The three add up to `EngineInfo.pages`."""
 
     held: int
-    """By lanes and seeds."""
+    """By lanes, seeds and sequences."""
     cached: int
     """Kept for reuse, and evicted on demand."""
     free: int
 
 
-class Seed(NamedTuple):
-    """A single-use lease on a cached prefix. It has nothing to do with the sampling seed."""
-
-    handle: int
-    length: int
-
-
-class Engine(Protocol):
-    """The hooks for seeds, strategies and grammars are needed only with the capability of that name."""
+class Engine(StateHooks, Protocol):
+    """The hooks for seeds, state, strategies and grammars are needed only with the capability of that name."""
 
     @hookspec(firstresult=True)
     def describe(self) -> EngineInfo:
@@ -80,11 +72,14 @@ class Engine(Protocol):
         """Run a plan to its end, or raise PlanRefused and change nothing. A fault in one lane ends only that lane."""
 
     @hookspec(firstresult=True)
-    def space_match(self, tokens: Sequence[int], namespace: str) -> int:
-        """The length of the longest cached prefix of `tokens`. It changes nothing, and promises nothing."""
+    def space_match(self, tokens: Sequence[int], namespace: str, precision: Encoding) -> int:
+        """The length of the longest cached prefix of `tokens`. It changes nothing, and promises nothing.
+
+        State that is more tainted than `precision` does not count, here or in `seed_acquire`.
+        """
 
     @hookspec(firstresult=True)
-    def seed_acquire(self, tokens: Sequence[int], namespace: str) -> Seed:
+    def seed_acquire(self, tokens: Sequence[int], namespace: str, precision: Encoding) -> Seed:
         """Pin as long a prefix of `tokens` as it can, perhaps none. The lease lapses after SEED_LEASE_TICKS ticks."""
 
     @hookspec(firstresult=True)

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from .sampling import Drawn, Sampling
+from .state import Encoding
 
 LONGEST_NUMBER = 32
 """Under a grammar, a run of digits ends after this many tokens if it can, unless it is in text that allows letters."""
@@ -30,6 +31,8 @@ class Generation:
 
     If `stop_tokens` has none of the grammar's end tokens, they are drawn only where nothing else can be.
     """
+    cache_precision: Encoding = "lossless"
+    """The most tainted state that it accepts, and how its own is kept outside the pool."""
 
 
 class Admit(NamedTuple):
@@ -54,6 +57,8 @@ class Prefill(NamedTuple):
     lane: int
     position: int
     rows: int
+    boundary: bool = False
+    """Cache the rings and recurrent state as they are after these rows, so that a seed can end there."""
 
 
 class Decode(NamedTuple):
@@ -64,7 +69,7 @@ class Decode(NamedTuple):
 
 
 class Retire(NamedTuple):
-    """Close a lane. Its whole pages are cached as they fill; `publish` caches the last, partial one too."""
+    """Close a lane. Its whole pages are cached as they fill; `publish` caches the rest, and a boundary."""
 
     lane: int
     publish: bool = True

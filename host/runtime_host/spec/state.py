@@ -1,11 +1,21 @@
 """State spaces: the memory that a sequence keeps between steps, in pages that the executor hands out."""
 
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from .errors import LoadError
 from .weights import BLOCK, FLOAT_TYPES, Format
 
 PAGE_TOKENS = 32
+
+Encoding = Literal["lossless", "q8", "q4"]
+"""How state is kept outside the pool. Rounding *taints* it, and all that is computed from it, for good."""
+ENCODINGS: tuple[Encoding, ...] = get_args(Encoding)
+"""From the most exact to the least."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from runtime_host.spec import PAGE_TOKENS, Batch, Draw, Program, Segment
+from runtime_host.spec import PAGE_TOKENS, Batch, Draw, Program, Segment, pages_for
 
 from ..lane import Lane
-from ..pages import pages_for
 from .guess import Guess
 
 _GRADES = 8
@@ -20,14 +19,14 @@ class Drafter:
     spaces, it reads the target's state, and writes only past the lane's position, where the target will write again.
     """
 
-    def __init__(self, program: Program, spaces: Sequence[str], shared: bool, most_rows: int, context: int) -> None:
+    def __init__(self, program: Program, own_spaces: Sequence[str], most_rows: int, context: int) -> None:
         self.context = context
-        self._program, self._spaces, self._shared, self._most_rows = program, spaces, shared, most_rows
+        self._program, self._spaces, self._most_rows = program, own_spaces, most_rows
 
     def position(self, lane: Lane) -> int:
         """Where its state for the lane ends."""
-        if not self._shared:
-            for index, page in enumerate(lane.pages):
+        if self._spaces:
+            for index, page in enumerate(lane.state.pages):
                 if page.drafted < PAGE_TOKENS:
                     return min(index * PAGE_TOKENS + page.drafted, lane.position)
         return lane.position
@@ -56,8 +55,10 @@ class Drafter:
         return [Guess(max(d.token, 0), g, 0.6 + 0.35 * g / _GRADES) for d, g in zip(drawn, grades, strict=True)]
 
     def _segment(self, lane: Lane, start: int, rows: int) -> Segment:
-        segment, known = lane.segment(self._spaces, start, rows), min(start + rows, len(lane.tokens))
+        if not self._spaces:
+            return lane.state.segment(start, 0, rows)
+        extent, known = lane.state.extent(start + rows), min(start + rows, len(lane.tokens))
         for index in range(start // PAGE_TOKENS, pages_for(known)):
-            page = lane.pages[index]
+            page = lane.state.pages[index]
             page.drafted = max(page.drafted, min(known - index * PAGE_TOKENS, PAGE_TOKENS))
-        return segment
+        return Segment(start, rows, dict.fromkeys(self._spaces, extent))

@@ -1,0 +1,85 @@
+"""What the scheduler is given, what it keeps of each job, and what it reports."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from runtime_host.spec import Admit, Emit, Generation, Held, Prefill, Seed
+
+BOUNDARY_INTERVAL = 2048
+"""A long prompt keeps a boundary about this often, for a later prompt that shares only its start."""
+LEAST_BRANCH = 64
+"""Where a prompt leaves a cached one, it keeps a boundary if that would have saved this many tokens."""
+
+
+class Job(NamedTuple):
+    """One reply to generate. Its prompt is not empty, and with `generation.max_tokens` it fits the context."""
+
+    id: int
+    prompt: Sequence[int]
+    generation: Generation
+    score_prompt: bool = False
+    """Report the logprob of every prompt token but the first."""
+    boundaries: Sequence[int] = ()
+    """The lengths of prefixes that later prompts are likely to share."""
+
+
+class Update(NamedTuple):
+    """A job's progress. `emit.lane` is the job's id, and an emit with a finish is its last."""
+
+    emit: Emit
+    cached_tokens: int
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    job: Job
+    tokens: list[int]
+    """The prompt, and the reply so far."""
+    stops: set[int]
+    """Where its prefill must pause to keep a boundary."""
+    position: int = 0
+    """While it runs: how many tokens have state."""
+    prefill_end: int = 0
+    scored: int = 0
+    cached: int | None = None
+    follows: "tuple[Task, int] | None" = None
+    """While it waits for another task to compute their shared prefix: that task, and the prefix's length."""
+    demoted: Held | None = None
+    """After a preemption: its state, in the host's memory."""
+    fetched: bool = False
+    """What it had outside the pool has been brought in, as far as that could be done."""
+
+    @property
+    def prefill_left(self) -> int:
+        return max(0, self.prefill_end - self.position)
+
+    @property
+    def next_chunk(self) -> int:
+        return min([self.prefill_left, *(stop - self.position for stop in self.stops if stop > self.position)])
+
+    @property
+    def score_from(self) -> int | None:
+        return self.scored + 1 if self.job.score_prompt and self.scored + 1 < len(self.job.prompt) else None
+
+    @property
+    def reusable(self) -> list[int]:
+        """The tokens whose logits it does not need."""
+        return self.tokens[: (self.score_from or len(self.tokens)) - 1]
+
+    def shares_with(self, other: "Task") -> bool:
+        ours, theirs = self.job.generation, other.job.generation
+        return (ours.namespace, ours.cache_precision) == (theirs.namespace, theirs.cache_precision)
+
+    def admit(self, seed: Seed | None, strategy: int | None) -> Admit:
+        self.position, self.prefill_end = seed.length if seed else 0, len(self.tokens)
+        self.cached = self.position if self.cached is None else self.cached
+        if seed and seed.overlap >= seed.length + LEAST_BRANCH:
+            self.stops.add(seed.overlap)
+        generated, handle = len(self.tokens) - len(self.job.prompt), seed.handle if seed else None
+        return Admit(self.job.id, tuple(self.tokens), self.job.generation, handle, generated, self.score_from, strategy)
+
+    def prefill(self, rows: int, boundaries: bool) -> Prefill:
+        end = self.position + rows
+        due = end in self.stops or end // BOUNDARY_INTERVAL > self.position // BOUNDARY_INTERVAL
+        return Prefill(self.job.id, self.position, rows, boundaries and due)
