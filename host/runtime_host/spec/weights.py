@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import version
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import ml_dtypes
 import numpy as np
@@ -16,8 +16,14 @@ Ints = NDArray[np.int32]
 Format = Literal[
     "f32", "f16", "bf16", "q8_0", "q4_0",
     "q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k",
+    "mlx2_32", "mlx3_32", "mlx4_32", "mlx5_32", "mlx6_32", "mlx8_32",
+    "mlx2_64", "mlx3_64", "mlx4_64", "mlx5_64", "mlx6_64", "mlx8_64",
+    "mlx2_128", "mlx3_128", "mlx4_128", "mlx5_128", "mlx6_128", "mlx8_128",
 ]  # fmt: skip
-"""Those after q4_0 come only from GGUF files. Nothing is rounded to them, so test them with `Weight.random`."""
+"""Those after q4_0 come only from GGUF and MLX files. Nothing is rounded to them, so test them with `Weight.random`.
+
+A block of mlx4_64 is a float32 scale and bias, then 64 codes of 4 bits, from the lowest bit up: scale * code + bias.
+"""
 
 FLOAT_TYPES: Mapping[Format, np.dtype[Any]] = {
     "f32": np.dtype(np.float32),
@@ -34,7 +40,13 @@ class Blocks(NamedTuple):
     values: int
     bytes: int
     scales: tuple[int, ...] = ()
-    """Where in a block its float16 numbers lie."""
+    """Where in a block its floats lie."""
+    scale_type: type[np.floating[Any]] = np.float16
+
+
+def _mlx_blocks(format: str) -> Blocks:
+    bits, values = map(int, format.removeprefix("mlx").split("_"))
+    return Blocks(values, 8 + values * bits // 8, (0, 4), np.float32)
 
 
 BLOCKS: Mapping[Format, Blocks] = {
@@ -51,6 +63,7 @@ BLOCKS: Mapping[Format, Blocks] = {
     "q4_k": Blocks(256, 144, (0, 2)),
     "q5_k": Blocks(256, 176, (0, 2)),
     "q6_k": Blocks(256, 210, (208,)),
+    **{format: _mlx_blocks(format) for format in get_args(Format) if format.startswith("mlx")},
 }
 
 
@@ -67,6 +80,11 @@ def decode(stored: NDArray[Any], format: Format) -> Floats:
     """The values that `stored` stands for. Every format fits float32 without rounding."""
     if format in FLOAT_TYPES:
         return stored.astype(np.float32, copy=False)
+    if format.startswith("mlx"):
+        blocks = stored.reshape(-1, BLOCKS[format].bytes)
+        bits = np.unpackbits(blocks[:, 8:], axis=1, bitorder="little").reshape(len(blocks), BLOCKS[format].values, -1)
+        codes, pairs = np.packbits(bits, axis=2, bitorder="little")[..., 0], blocks[:, :8].view(np.float32)
+        return np.asarray(pairs[:, :1] * codes + pairs[:, 1:]).reshape(*stored.shape[:-1], -1)
     import gguf
 
     return gguf.dequantize(stored, gguf.GGMLQuantizationType[format.upper()])
@@ -101,11 +119,11 @@ class Weight:
         if format in FLOAT_TYPES:
             stored = encode(rng.standard_normal(shape, np.float32), format)
         else:
-            values, size, scales = BLOCKS[format]
+            values, size, scales, kind = BLOCKS[format]
             stored = rng.integers(256, size=(shape[0], shape[1] // values * size), dtype=np.uint8)
-            halves, places = stored.reshape(-1, size).view(np.float16), [at // 2 for at in scales]
-            halves[:, places] = rng.uniform(-1, 1, (len(halves), len(places)))
-            halves[:, places] /= decode(stored, format).std()
+            floats, places = stored.reshape(-1, size).view(kind), [at // kind().itemsize for at in scales]
+            floats[:, places] = rng.uniform(-1, 1, (len(floats), len(places)))
+            floats[:, places] /= decode(stored, format).std()
         return cls(name, shape, format, lambda: stored)
 
     @property
