@@ -72,7 +72,7 @@ def lower(graph: Graph, device: Device, quantize: Format | None = None) -> Graph
         table = (isinstance(op, Embed) and op.by == "token") or (isinstance(op, Linear) and op.weight in heads)
         product = isinstance(op, Experts) or (isinstance(op, Linear) and op.weight not in routers)
         format: Format | None = "q8_0" if quantize and table else quantize if product else None
-        return _substitute(op, Weight, partial(convert, format=format))
+        return substitute(op, Weight, partial(convert, format=format))
 
     return rewrite(_lower_ops(graph, CORE | {Sample, *device.ops}), convert_weights)
 
@@ -83,7 +83,7 @@ def with_spaces(model: Model, prefix: str = "", **changes: Any) -> Model:
     def change(space: StateSpace) -> StateSpace:
         return replace(space, name=prefix + space.name, **changes) if isinstance(space, KVSpace) else space
 
-    whole = rewrite(Graph(model.decoder.outputs, model.hidden), lambda op: _substitute(op, KVSpace, change))
+    whole = rewrite(Graph(model.decoder.outputs, model.hidden), lambda op: substitute(op, KVSpace, change))
     return replace(model, decoder=Graph(whole.outputs), spaces=tuple(map(change, model.spaces)), hidden=whole.effects)
 
 
@@ -106,11 +106,11 @@ def rewrite(graph: Graph, change: Callable[[Op], Op], given: Mapping[Op, Op] | N
     new = dict(given or {})
     for op in graph.ops:
         if op not in new:
-            new[op] = change(_substitute(op, Op, new.__getitem__))
+            new[op] = change(substitute(op, Op, new.__getitem__))
     return Graph({name: new[op] for name, op in graph.outputs.items()}, tuple(new[op] for op in graph.effects))
 
 
-def _substitute(op: Op, kind: type, change: Callable[[Any], object]) -> Op:
+def substitute(op: Op, kind: type, change: Callable[[Any], object]) -> Op:
     """A copy of `op` in which every operand of one kind has passed through `change`."""
 
     def visit(value: object) -> object:

@@ -1,6 +1,7 @@
 """From a model's name to an open Engine: find its files, find the plugins, and choose a backend."""
 
-from .engines import certify, check_engine, choose_backend, open_backend
+from .choice import choose_backend
+from .engines import certify, check_engine, open_backend
 from .plugins import Listing, discover, explain
 from .resolve import resolve
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from runtime_host.spec import Artifact, LoadError
 
-from .engines import choose_backend
+from .choice import choose_backend
 from .plugins import discover
 from .resolve import resolve
 

@@ -1,11 +1,8 @@
-"""Choose the backend for a model, and hold the Engine that it opens to the contract."""
-
-from collections.abc import Sequence
+"""Hold the Engine that a backend opens to the contract."""
 
 from runtime_host.spec import (
     Artifact,
     Backend,
-    Capability,
     Certificate,
     DeviceBackend,
     Engine,
@@ -16,7 +13,7 @@ from runtime_host.spec import (
     Strategy,
 )
 
-from .plugins import Listing, register
+from .plugins import register
 
 OPTIONAL_HOOKS = {
     "space_match": "seeds",
@@ -29,28 +26,6 @@ OPTIONAL_HOOKS = {
     "grammar_free": "grammars",
 }
 """The capability that calls for each. Every other hook is required."""
-
-
-def choose_backend(listings: Sequence[Listing], artifact: Artifact, name: str | None = None) -> Backend:
-    """The first of `listings` that can run the artifact here. A backend that is named is never replaced by another."""
-    candidates = [listing for listing in listings if name in (None, listing.name)]
-    if name is not None and not candidates:
-        raise LoadError(f"No backend is named {name}. Installed: {', '.join(each.name for each in listings)}.")
-    reasons = []
-    for listing in candidates:
-        verdict = _fitness(listing, artifact, named=name is not None)
-        if verdict is True and listing.backend:
-            return listing.backend
-        reasons.append(f"{listing.name}: {verdict}")
-    raise LoadError(" ".join([f"No backend can run {artifact.path}." if name is None else "Cannot use", *reasons]))
-
-
-def _fitness(listing: Listing, artifact: Artifact, named: bool) -> Capability:
-    if listing.backend and artifact.runtime_class not in listing.runtime_classes:
-        return f"It does not read {artifact.runtime_class} models."
-    if listing.priority < 0 and not named:
-        return "It runs only when named with --backend."
-    return listing.probe()
 
 
 def open_backend(backend: Backend, artifact: Artifact, options: Options) -> Engine:

@@ -1,6 +1,6 @@
 """Find the installed backends. A broken plugin is listed with its error, and stops nothing else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import EntryPoint, entry_points
 
 import pluggy
@@ -30,6 +30,7 @@ class Listing:
     priority: int = 0
     runtime_classes: frozenset[str] = frozenset()
     error: str = ""
+    distribution: str = ""
 
     def probe(self) -> Capability:
         if self.backend is None:
@@ -44,11 +45,12 @@ def discover() -> list[Listing]:
     """Every backend, by falling priority. Of two with one name, the built-in or else the first plugin's is kept."""
     listings: list[Listing] = []
     for entry in sorted(entry_points(group=PROJECT), key=_precedence):
+        distribution = entry.dist.name if entry.dist else entry.module
         try:
             for backend in _backends(entry):
-                listings.append(_listing(backend, entry.value, listings))
+                listings.append(replace(_listing(backend, entry.value, listings), distribution=distribution))
         except (Exception, SystemExit) as error:
-            listings.append(Listing(entry.name, entry.value, error=explain(error)))
+            listings.append(Listing(entry.name, entry.value, error=explain(error), distribution=distribution))
     return sorted(listings, key=lambda listing: (listing.backend is None, -listing.priority))
 
 
@@ -87,5 +89,10 @@ def _listing(backend: Backend, plugin: str, earlier: list[Listing]) -> Listing:
         return Listing(name, plugin, error=error)
     if owner := next((other.plugin for other in earlier if other.backend and other.name == name), None):
         return Listing(name, plugin, error=f"The name {name} is taken by {owner}.")
-    classes = GRAPH_CLASSES if isinstance(backend, DeviceBackend) else frozenset(backend.runtime_classes)
+    if isinstance(backend, DeviceBackend):
+        classes = GRAPH_CLASSES.union(getattr(backend, "runtime_classes", ()))
+    elif hasattr(backend, "open"):
+        classes = frozenset(backend.runtime_classes)
+    else:
+        return Listing(name, plugin, error="It has neither `targets` nor `open`.")
     return Listing(name, plugin, backend, int(backend.priority), classes)

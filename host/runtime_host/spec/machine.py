@@ -30,6 +30,14 @@ def available_bytes(root: Path = Path("/")) -> int:
     return max(0, min(limits))
 
 
+def total_bytes(root: Path = Path("/")) -> int:
+    """The machine's memory, or the lowest limit on this process."""
+    limits = (
+        word for group in _cgroups(root, "memory") for word in _words(group, "memory.max", "memory.limit_in_bytes")
+    )
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's control groups, v1 and v2, and their ancestors, whose limits bind it too."""
     listing = root / "proc/self/cgroup"

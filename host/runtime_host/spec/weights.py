@@ -114,16 +114,18 @@ class Weight:
         return cls(name, array.shape, "f32", lambda: array)
 
     @classmethod
-    def random(cls, name: str, shape: tuple[int, int], format: Format, rng: np.random.Generator) -> "Weight":
-        """A matrix in any format, with values of about 1 in size. Quantised blocks are random in every field."""
+    def random(
+        cls, name: str, shape: tuple[int, int], format: Format, rng: np.random.Generator, spread: float = 1
+    ) -> "Weight":
+        """A matrix in any format, with values of about `spread` in size. Quantised blocks are random in every field."""
         if format in FLOAT_TYPES:
-            stored = encode(rng.standard_normal(shape, np.float32), format)
+            stored = encode(rng.standard_normal(shape, np.float32) * np.float32(spread), format)
         else:
             values, size, scales, kind = BLOCKS[format]
             stored = rng.integers(256, size=(shape[0], shape[1] // values * size), dtype=np.uint8)
             floats, places = stored.reshape(-1, size).view(kind), [at // kind().itemsize for at in scales]
             floats[:, places] = rng.uniform(-1, 1, (len(floats), len(places)))
-            floats[:, places] /= decode(stored, format).std()
+            floats[:, places] /= decode(stored, format).std() / spread
         return cls(name, shape, format, lambda: stored)
 
     @property

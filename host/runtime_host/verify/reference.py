@@ -99,7 +99,7 @@ class ReferenceDevice:
             case spec.Embed(by="token"):
                 return floats(op.table).take(batch.tokens, axis=0)
             case spec.Embed():
-                return floats(op.table)[[position for _, position in _rows(batch)]]
+                return floats(op.table)[[position for _, position in rows_of(batch)]]
             case spec.Linear():
                 return [np.einsum("oi,i->o", floats(op.weight), row) for row in values[op.x]]
             case spec.Map():
@@ -114,14 +114,14 @@ class ReferenceDevice:
                 self._store(op, values[op.keys], values[op.values], batch)
                 return values[op.keys][:, :0]
             case spec.Attend():
-                return [self._attend(op, q, *row) for q, row in zip(values[op.queries], _rows(batch), strict=True)]
+                return [self._attend(op, q, *row) for q, row in zip(values[op.queries], rows_of(batch), strict=True)]
             case spec.Scan():
-                inputs = zip(_rows(batch), *(values[x] for x in op.rows), strict=True)
+                inputs = zip(rows_of(batch), *(values[x] for x in op.rows), strict=True)
                 return [self._scan(op, floats, segment, position, rows) for (segment, position), *rows in inputs]
         raise spec.Unsupported(f"{type(op).__name__} is not a core op")
 
     def _store(self, op: spec.Store, keys: Floats, values: Floats, batch: Batch) -> None:
-        for (segment, position), key, value in zip(_rows(batch), keys, values, strict=True):
+        for (segment, position), key, value in zip(rows_of(batch), keys, values, strict=True):
             page = segment.extents[op.space.name].pages[position // PAGE_TOKENS]
             rounded = spec.decode(spec.encode(np.stack([key, value]), op.space.format), op.space.format)
             self._pages[op.space][page, op.layer, position % PAGE_TOKENS] = rounded
@@ -148,7 +148,7 @@ class ReferenceDevice:
         return outputs["out"].ravel()
 
 
-def _rows(batch: Batch) -> Iterator[tuple[Segment, int]]:
+def rows_of(batch: Batch) -> Iterator[tuple[Segment, int]]:
     """Each row's segment and position."""
     return ((segment, segment.position + row) for segment in batch.segments for row in range(segment.rows))
 

@@ -1,0 +1,219 @@
+"""Opens a model on the best backend and target that fits it and passes verification."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, cast
+
+from runtime_host.executor import open_engine
+from runtime_host.spec import (
+    Artifact,
+    Certificate,
+    Device,
+    DeviceBackend,
+    Engine,
+    EngineBackend,
+    Graph,
+    KVSpace,
+    LoadError,
+    Options,
+    Program,
+    Result,
+    StateSpace,
+    Target,
+)
+from runtime_host.verify.gate import Gate, Unverified
+from runtime_host.verify.process import Site, rehearse
+from runtime_host.verify.records import OPAQUE, Check, Record
+
+from . import budget
+from .budget import Budget
+from .choice import Objection, by_name, refusal, screen
+from .engines import check_engine
+from .plugins import Listing, explain
+
+if TYPE_CHECKING:
+    from runtime_host.documents import Bundle
+
+
+@dataclass
+class Route:
+    backend: str
+    target: str | None
+    budget: Budget
+    record: Record
+    engine: Engine | None = None
+    """In a dry run it cannot tick, and an EngineBackend's is None."""
+    certificate: Certificate | None = None
+    notices: list[str] = field(default_factory=list)
+
+
+class _Unfit(LoadError):
+    """Rules out a backend, whatever the target."""
+
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+
+
+@dataclass
+class Router:
+    artifact: Artifact
+    options: Options
+    name: str | None = None
+    bundle: "Bundle | None" = None
+    drafting: Callable[[Engine], Certificate | None] = lambda engine: None
+    """Part of opening, since a drafter's kernels may fail too."""
+    dry: bool = False
+    """Verify, but load no weights."""
+    objections: list[Objection] = field(default_factory=list)
+
+    def open(self, listings: Sequence[Listing]) -> Route:
+        """Raises LoadError. A fault of the model or the options is no backend's, so it is not routed around."""
+        lacking = []
+        for each in screen(listings, self.artifact, self.name, self.bundle):
+            if isinstance(each, Objection):
+                self.objections.append(each)
+            elif route := self._try(each, insist=not self.name):
+                return route
+            elif self.objections[-1].remedy == by_name(each.name):
+                lacking.append((each, self.objections[-1]))
+        for listing, objection in lacking:
+            self.objections.remove(objection)
+            if route := self._try(listing, insist=False):
+                return route
+        raise refusal(self.artifact, self.name, self.objections)
+
+    def run(self, gate: Gate, target: Target) -> tuple[Engine, Certificate | None, Budget]:
+        """Open the model through a Gate, which the Engine then owns. Raises Unverified."""
+        device = _Weighed(gate, self, accelerated=bool(target.hardware))
+        engine = open_engine(cast(Device, device), self.artifact, self.options)
+        with ExitStack() as stack:
+            stack.callback(engine.close)
+            certificate = self.drafting(engine)
+            stack.pop_all()
+        return engine, certificate, device.budgets[0]
+
+    def _try(self, listing: Listing, insist: bool) -> Route | None:
+        """With `insist`, a backend must have the manifest's required kernels."""
+        name, again = listing.name, f"runtime-host verify MODEL --backend {listing.name}"
+        try:
+            if not isinstance(listing.backend, DeviceBackend):
+                return self._open_engine(cast(EngineBackend, listing.backend))
+            for site, target in targets(listing, self.options):
+                try:
+                    return self._open_device(open_gate(site, target), target, insist)
+                except Unverified as failure:
+                    self.objections.append(Objection(name, str(failure), again, target.name, surprising=True))
+        except (_Unfit, Unverified) as error:
+            remedy = error.remedy if isinstance(error, _Unfit) else again
+            self.objections.append(Objection(name, str(error), remedy, surprising=True))
+        return None
+
+    def _open_device(self, gate: Gate, target: Target, insist: bool) -> Route:
+        name, notices = gate.record.backend, []
+        if lacking := [
+            kernel for kernel in (self.bundle.required_kernels if self.bundle else ()) if not _has(gate, kernel)
+        ]:
+            notices.append(f"It lacks {', '.join(lacking)}, which the manifest requires.")
+            if insist:
+                gate.close()
+                raise _Unfit(notices[0], by_name(name))
+        engine, certificate, memory = self.run(gate, target)
+        if gate.claims_exact and (verdict := gate.exact) is not True:
+            notices.append(f"It does not serve as exact. {verdict}")
+        return Route(name, target.name, memory, gate.record, engine, certificate, notices + _warning(memory))
+
+    def _open_engine(self, backend: EngineBackend) -> Route:
+        memory = self.weigh(budget.of_files(self.artifact))
+        if self.dry:
+            return Route(backend.name, None, memory, opaque_record(backend.name), notices=_warning(memory))
+        engine = backend.open(self.artifact, self.options)
+        if type(engine).__module__.startswith("runtime_host.executor"):
+            engine.close()
+            raise LoadError(f"{backend.name} must list its Device in `targets`, so that it can be verified.")
+        check_engine(engine, backend.name)
+        record = opaque_record(backend.name, engine.describe().arithmetic_id)
+        return Route(backend.name, None, memory, record, engine, self.drafting(engine), _warning(memory))
+
+    def weigh(self, implied: Budget) -> Budget:
+        """The manifest's budget if there is one. Neither it nor the weights themselves may be too large."""
+        declared = self.bundle and budget.declared(self.bundle.ram.min, self.bundle.ram.recommended)
+        if declared and declared.fit == "wontfit":
+            headroom = budget.DECLARED_HEADROOM_MB
+            reason = (
+                f"The model will not fit. {declared} {headroom:,} more are kept back, unless {budget.HEADROOM} is set."
+            )
+            raise _Unfit(reason, f"{budget.HEADROOM}=0 runtime-host serve MODEL")
+        if implied.fit == "wontfit":
+            raise _Unfit(f"The model will not fit. {implied}", "runtime-host serve MODEL --quantize q4_0")
+        return declared or implied
+
+
+class _Weighed:
+    """Holds the first Graph to the budget before it is verified or loaded."""
+
+    def __init__(self, gate: Gate, router: Router, accelerated: bool) -> None:
+        self._gate, self._router, self._accelerated = gate, router, accelerated
+        self.budgets: list[Budget] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._gate, name)
+
+    def compile(self, graph: Graph, most_rows: int, most_picks: int) -> Program:
+        router = self._router
+        if not self.budgets:
+            implied = budget.of_graph(graph, cast(Device, self._gate), router.options.context, self._accelerated)
+            self.budgets.append(router.weigh(implied))
+        if not router.dry:
+            return self._gate.compile(graph, most_rows, most_picks)
+        self._gate.verify([graph])
+        return lambda batch: Result({})
+
+    def allocate(self, space: StateSpace, pages: int) -> None:
+        if not self._router.dry:
+            self._gate.allocate(space, pages)
+
+
+def targets(listing: Listing, options: Options) -> Iterator[tuple[Site, Target]]:
+    """A DeviceBackend's targets, the best first. Raises Unverified if it has none."""
+    site = Site(listing.plugin, listing.name, options)
+    if (mishap := rehearse(site)) and not mishap.listed:
+        raise Unverified(f"When asked for its targets, {mishap.report}.")
+    try:
+        found = cast(DeviceBackend, listing.backend).targets(options)
+    except Exception as error:
+        raise Unverified(explain(error)) from error
+    if not found:
+        raise Unverified("It lists no targets.")
+    return ((site._replace(target=index), target) for index, target in enumerate(found))
+
+
+def open_gate(site: Site, target: Target, again: bool = False) -> Gate:
+    """Raises Unverified for a Device that cannot be opened."""
+    if mishap := rehearse(site):
+        raise Unverified(f"As it was opened, {mishap.report}.")
+    try:
+        return Gate(target.open(), site, target, again)
+    except Exception as error:
+        raise Unverified(f"It cannot be opened: {explain(error)}") from error
+
+
+def opaque_record(backend: str, arithmetic_id: str = "unknown") -> Record:
+    record = Record.of(backend, None, arithmetic_id)
+    if not record.checks:
+        record.checks["Engine"] = Check(status="skipped", report=OPAQUE)
+        record.save()
+    return record
+
+
+def _has(gate: Gate, kernel: Any) -> bool:
+    """The manifests' kernels are formats of keys and values, for heads of 128."""
+    try:
+        return bool(gate.page_bytes(KVSpace(kernel, 1, 1, 128, kernel)))
+    except (LoadError, KeyError):
+        return False
+
+
+def _warning(memory: Budget) -> list[str]:
+    return [f"Memory is tight. {memory}"] if memory.fit == "tight" else []
