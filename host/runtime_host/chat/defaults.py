@@ -2,13 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime_host.routing import explain
-from runtime_host.spec import LoadError, Sampling
+from runtime_host.spec import Artifact, LoadError, Sampling
 
 from .checked import Checked, RequestError
 from .request import Request
+from .vocabulary import load_tokenizer
 
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -17,9 +18,30 @@ class _Mode(Checked):
     do_sample: bool = True
 
 
+class ModelText(NamedTuple):
+    tokenizer: Any
+    """One of transformers', with the chat template."""
+    sampling: Sampling
+    end_tokens: frozenset[int]
+
+
+def read_model_text(artifact: Artifact) -> ModelText:
+    path = artifact.path
+    if artifact.runtime_class == "llama-cpp":
+        from .gguf_text import GgufText
+
+        text = GgufText.of_model(path)
+        return ModelText(text.tokenizer(), _sampling(text.sampling, path), text.end_tokens)
+    tokenizer = load_tokenizer(path)
+    return ModelText(tokenizer, default_sampling(path), end_tokens(path, tokenizer.eos_token_id))
+
+
 def default_sampling(folder: Path) -> Sampling:
     file = folder / "generation_config.json"
-    config = _read(file)
+    return _sampling(_read(file), file)
+
+
+def _sampling(config: dict[str, Any], file: Path) -> Sampling:
     try:
         if not _Mode.parse(config).do_sample:
             config["temperature"] = 0.0

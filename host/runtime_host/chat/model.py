@@ -8,10 +8,10 @@ from itertools import accumulate, product
 from pathlib import Path
 
 from runtime_host.serving import Worker
-from runtime_host.spec import Generation, Sampling
+from runtime_host.spec import GRAPH_CLASSES, Generation, Sampling
 
 from .checked import RequestError
-from .defaults import default_sampling, end_tokens, sampling_fields
+from .defaults import read_model_text, sampling_fields
 from .formats.grammar import reply_grammar
 from .formats.layout import Layout
 from .grammars import Grammars
@@ -19,7 +19,7 @@ from .planning import grammar_need, plan_reply
 from .request import Request
 from .stream import Stream
 from .template import Template, read_template
-from .vocabulary import Detokenizer, Vocabulary, encode, load_tokenizer
+from .vocabulary import Detokenizer, Vocabulary, encode
 from .writer import Prompt, Writer
 
 SMALLEST_TOP_P = 1e-9
@@ -29,17 +29,14 @@ SMALLEST_TOP_P = 1e-9
 class Model:
     def __init__(self, worker: Worker, chat_template: Path | None = None) -> None:
         """Read the model's text files while its worker loads the weights, then wait for it."""
-        folder = worker.artifact.path
-        if not folder.is_dir():
+        if worker.artifact.runtime_class not in GRAPH_CLASSES:
             worker.wait()
         source = chat_template and read_template(chat_template)
-        tokenizer = load_tokenizer(folder)
+        tokenizer, self._sampling, self._end_tokens = read_model_text(worker.artifact)
         source = source or (tokenizer.chat_template and tokenizer.get_chat_template())
         self.worker = worker
         self.vocabulary = Vocabulary(tokenizer.backend_tokenizer)
         self._template = Template(tokenizer, source) if source else None
-        self._sampling = default_sampling(folder)
-        self._end_tokens = end_tokens(folder, tokenizer.eos_token_id)
         self._grammars = Grammars(worker, tokenizer.backend_tokenizer, self._end_tokens)
         self.backend, self.info, self.strategy = worker.wait()
 

@@ -10,6 +10,7 @@ from runtime_host.spec import LoadError
 from . import gemma3, gemma4, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe, smollm3
 from .checkpoint import Checkpoint, read_json
 from .decoder import Model
+from .gguf import read_gguf
 from .shards import read_shards
 
 __all__ = ["ARCHITECTURES", "Model", "load_model"]
@@ -41,7 +42,7 @@ class Identity(BaseModel, extra="allow"):
 
 def load_model(path: Path, context: int | None = None) -> Model:
     """Describe the model at a path, or raise LoadError. The weights stay on disk until a Device reads them."""
-    checkpoint = _read_folder(path)
+    checkpoint = read_gguf(path) if path.is_file() else _read_folder(path)
     model = ARCHITECTURES[checkpoint.config(Identity).model_type](checkpoint, context)
     checkpoint.require_all_used()
     return replace(model, precision=checkpoint.format)

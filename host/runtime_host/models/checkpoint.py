@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from runtime_host.spec import BLOCKS, FLOAT_TYPES, Format, LoadError, Weight
+from runtime_host.spec import BLOCKS, FLOAT_TYPES, Format, Ints, Linear, LoadError, Op, Take, Weight
 
 Document = TypeVar("Document", bound=BaseModel)
 
@@ -24,12 +24,24 @@ class Tensor(NamedTuple):
     """A Format, or the file's own name for a type that is none."""
     read: Callable[[], NDArray[Any]]
     identity: Callable[[], str]
+    columns: Ints | None = None
+    """Of a matrix that is stored with its inputs in another order: the input that each column is for."""
 
 
 class Checkpoint:
-    """Keeps account of the tensors that an architecture has not used. `origin` names the source of `fields`."""
+    """Keeps account of the tensors that an architecture has not used.
 
-    def __init__(self, fields: Mapping[str, Any], tensors: Mapping[str, Tensor], origin: str = "config.json") -> None:
+    `origin` names the source of `fields`. A `quantised` file's tensors may have been expanded to floats.
+    """
+
+    def __init__(
+        self,
+        fields: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
+        origin: str = "config.json",
+        quantised: bool = False,
+    ) -> None:
+        self._quantised = quantised
         self._fields, self._tensors, self._origin = fields, tensors, origin
         self._unused = set(tensors)
 
@@ -50,19 +62,23 @@ class Checkpoint:
     @property
     def precision(self) -> Format:
         """The floats that suit the model's state. Quantised models were trained in bfloat16, nearly all."""
-        return self.format if self.format in FLOAT_TYPES else "bf16"
+        return self.format if self.format in FLOAT_TYPES and not self._quantised else "bf16"
 
     def weight(self, name: str, *shape: int) -> Weight:
         """A tensor that must be there, in this shape."""
         if name not in self._tensors:
             raise LoadError(f"the checkpoint lacks tensor {name!r}")
-        found, dtype, read, identity = self._tensors[name]
+        found, dtype, read, identity, _ = self._tensors[name]
         if not (format := next((format for format in BLOCKS if format == dtype), None)):
             raise LoadError(f"tensor {name!r} has dtype {dtype}, which is not supported")
         if found != shape:
             raise LoadError(f"tensor {name!r} has shape {found}, but {self._origin} implies {shape}")
         self._unused.discard(name)
         return Weight(name, shape, format, read, identity)
+
+    def product(self, x: Op, name: str, width: int) -> Op:
+        weight, columns = self.weight(name, width, x.width), self._tensors[name].columns
+        return Linear(x if columns is None else Take((x,), columns), weight)
 
     def skip(self, *patterns: str) -> None:
         """Allow the tensors that match these globs to go unused."""

@@ -182,7 +182,7 @@ class Decoder:
         return self.linear(Gated(self.config.activation, gate, up), f"{name}.down_proj", x.width, self.mlp_bias)
 
     def linear(self, x: Op, name: str, width: int, bias: bool = False) -> Op:
-        product = Linear(x, self.checkpoint.weight(f"{name}.weight", width, x.width))
+        product = self.checkpoint.product(x, f"{name}.weight", width)
         return product + self.checkpoint.weight(f"{name}.bias", width) if bias else product
 
     def norm(self, x: Op, name: str, size: int | None = None) -> Op:

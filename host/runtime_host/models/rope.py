@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
-from runtime_host.spec import Angles, Floats, Weight
+from runtime_host.spec import Angles, Floats, LoadError, Weight
 
 
 class Rotation(BaseModel, allow_inf_nan=False):
@@ -47,6 +47,18 @@ class Proportional(Rotation):
         frequencies = self.spaced(head_size) / np.float32(self.factor)
         frequencies[int(self.partial_rotary_factor * head_size // 2) :] = 0
         return frequencies
+
+
+class Divided(Rotation):
+    """How a GGUF file gives Llama 3's scaling, and proportional rope: a divisor for each frequency."""
+
+    rope_type: Literal["divided"]
+    divisors: tuple[PositiveFloat, ...]
+
+    def frequencies(self, head_size: int) -> Floats:
+        if len(plain := super().frequencies(head_size)) != len(self.divisors):
+            raise LoadError(f"rope has {len(plain)} frequencies, and divisors for {len(self.divisors)}")
+        return np.asarray(plain / np.array(self.divisors, np.float32), np.float32)
 
 
 class Interpolated(Rotation):
@@ -117,7 +129,7 @@ class Yarn(Interpolated):
         return max(max_position_embeddings, int(self.original_max_position_embeddings * self.factor))
 
 
-RopeParameters = Annotated[Default | Proportional | Linear | Llama3 | Yarn, Field(discriminator="rope_type")]
+RopeParameters = Annotated[Default | Proportional | Divided | Linear | Llama3 | Yarn, Field(discriminator="rope_type")]
 
 
 def gather_rope_parameters(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Turn MODEL, a path or a hub id, into files on this machine."""
 
+import glob
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from runtime_host.spec import Artifact, LoadError
@@ -10,6 +12,9 @@ from runtime_host.spec import Artifact, LoadError
 from .plugins import explain
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+PART = re.compile(r"(-\d{5}-of-(\d{5}))?\.gguf$")
+COMPANION = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
+"""GGUF files that lie beside a model, and are none."""
 SINGLE_FILES = {".gguf": "llama-cpp", ".litertlm": "litert-lm"}
 """The runtime class of each."""
 INDEX = "model.safetensors.index.json"
@@ -36,24 +41,79 @@ def resolve(model: str) -> Artifact:
         return Artifact(path.absolute(), SINGLE_FILES[path.suffix])
     if path.is_file():
         raise LoadError(f"{model} is not a model. Name the folder that holds config.json and the weights.")
+    repository, _, label = model.partition(":")
+    if label and HUB_ID.fullmatch(repository) and not path.is_dir():
+        return Artifact(_fetch_gguf(repository, label), SINGLE_FILES[".gguf"])
     if not path.is_dir():
         if not HUB_ID.fullmatch(model) or path.suffix in SINGLE_FILES:
             raise LoadError(f"There is no model folder or file at {model}.")
         path = _fetch(model)
     if not (path / "config.json").is_file():
-        raise LoadError(f"{model} is not a model: it has no config.json.")
+        hint = "".join(f" To run a GGUF, name the file, such as {file}." for file in sorted(path.glob("*.gguf"))[:1])
+        raise LoadError(f"{model} is not a model: it has no config.json.{hint}")
     return Artifact(path.absolute())
 
 
 def _fetch(model: str) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, list_repo_files, snapshot_download
 
     with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
         folder = Path(snapshot_download(model, allow_patterns=NEEDED, local_files_only=True))
         if _has_weights(folder) and (folder / "config.json").exists() and any(folder.glob("tokenizer*")):
             return folder
-    try:
+    with _downloading(model):
         folder = Path(snapshot_download(model, allow_patterns=NEEDED))
+        if _has_weights(folder):
+            return folder
+        if models := _gguf_models(list_repo_files(model)):
+            raise LoadError(f"{model} holds GGUF files. Choose one as {model}:QUANT, from {', '.join(models)}.")
+    raise LoadError(f"{model} has no safetensors weights. Pickled weights are never loaded.")
+
+
+def _fetch_gguf(repository: str, label: str) -> Path:
+    """The first part of the one model whose name is, or ends in, `label`."""
+    from huggingface_hub import errors, list_repo_files, snapshot_download
+
+    with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
+        folder = Path(snapshot_download(repository, allow_patterns=[], local_files_only=True))
+        models = _gguf_models(file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf") if file.exists())
+        if len(names := _labelled(models, label)) == 1:
+            return folder / models[names[0]][0]
+    with _downloading(repository):
+        models = _gguf_models(list_repo_files(repository))
+        if len(names := _labelled(models, label)) != 1:
+            listed = ", ".join(names or models) or "none"
+            raise LoadError(
+                f"{repository} has {'several' if names else 'no'} GGUF models named {label}. It has: {listed}."
+            )
+        parts = models[names[0]]
+        return Path(snapshot_download(repository, allow_patterns=list(map(glob.escape, parts))), parts[0])
+
+
+def _gguf_models(files: Iterable[str]) -> dict[str, list[str]]:
+    """The parts of each model that has them all, by its name without the suffix."""
+    parts: dict[tuple[str, int], list[str]] = {}
+    for file in sorted(files):
+        if (suffix := PART.search(file)) and not COMPANION.search(file):
+            parts.setdefault((file[: suffix.start()], int(suffix[2] or 1)), []).append(file)
+    return {name: found for (name, count), found in parts.items() if len(found) == count}
+
+
+def _labelled(names: Iterable[str], label: str) -> list[str]:
+    """Q4_K is not Q4_K_M, and F16 is not BF16. A whole name counts before the end of another."""
+    label = PART.sub("", label).lower()
+    ending = [name for name in names if re.search(rf"(^|[-_./]){re.escape(label)}$", name.lower())]
+    return [name for name in ending if name.lower() == label] or ending
+
+
+@contextmanager
+def _downloading(model: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except LoadError:
+        raise
     except errors.GatedRepoError as error:
         raise LoadError(f"{model} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -61,9 +121,6 @@ def _fetch(model: str) -> Path:
     except Exception as error:
         cause = explain(error.__cause__ or error)
         raise LoadError(f"{model} is not a folder, is not fully cached, and cannot be downloaded: {cause}") from error
-    if not _has_weights(folder):
-        raise LoadError(f"{model} has no safetensors weights. Pickled weights are never loaded.")
-    return folder
 
 
 def _has_weights(folder: Path) -> bool:

@@ -1,6 +1,7 @@
 """The Device."""
 
 from runtime_host.spec import (
+    BLOCKS,
     Activation,
     Capability,
     Format,
@@ -25,7 +26,7 @@ from .workshop import Workshop
 class CpuDevice:
     exact: Capability = True
     ops: frozenset[type[Op]] = frozenset({RMSNorm, Rope, Activation, Gated, Sample})
-    formats: frozenset[Format] = frozenset({"f16", "bf16", "q8_0", "q4_0"})
+    formats: frozenset[Format] = frozenset(BLOCKS)
 
     def __init__(self, threads: int | None = None, isa: Isa | None = None) -> None:
         isa, threads = isa or available()[0], threads or available_threads()

@@ -87,7 +87,7 @@ class _FloatTile(Tile):
 class AmxQuantisedForm(QuantisedForm):
     """Integer products are exact, so a few rows can go through VNNI and still get the same bits.
 
-    Registers 0 and 1 hold a block's products, 2 the rows, and 3 and 4 the weights.
+    Registers 0 and 1 hold a run's products, 2 the rows, and 3 and 4 the weights.
     """
 
     heights = (1, 2, 3, 4, 5, 6, ROWS)
@@ -101,24 +101,30 @@ class AmxQuantisedForm(QuantisedForm):
 
     @contextmanager
     def prepared(self, k: Code) -> Iterator[None]:
-        with _configured(k, [(ROWS, LINE), (ROWS, LINE), (ROWS, BLOCK), (self.steps, LINE), (self.steps, LINE)]):
+        steps = self.steps // self.runs
+        with _configured(k, [(ROWS, LINE), (ROWS, LINE), (ROWS, steps * 4), (steps, LINE), (steps, LINE)]):
             yield
 
-    def dots(self, k: Code, rows: list[Value], start: Value, between: Callable[[], None]) -> list[list[Value]]:
+    def dots(
+        self, k: Code, rows: list[Value], start: Value, run: int, between: Callable[[], None]
+    ) -> list[list[Value]]:
         if len(rows) < ROWS:
-            return super().dots(k, rows, start, between)
-        weights, products = k.stack(self.steps * _STEP_BYTES) if self.nibbles else start, k.stack(ROWS * _STEP_BYTES)
-        for step, registers in self.weights(k, start):
+            return super().dots(k, rows, start, run, between)
+        weights, products = k.stack(self.steps * _STEP_BYTES) if self.narrow else start, k.stack(ROWS * _STEP_BYTES)
+        steps = self.steps_of(run)
+        for step in steps:
             between()
-            for side, register in enumerate(registers if self.nibbles else ()):
-                k.store(register, weights + (step * _STEP_BYTES + side * LINE))
-        _instruction(k, "tileloadd64", 2, at=rows[0], stride=self.row_bytes)
+            for side in range(2 if self.narrow else 0):
+                k.store(self.codes(k, start + side * LINE, step, 16), weights + (step * _STEP_BYTES + side * LINE))
+        _instruction(k, "tileloadd64", 2, at=rows[0] + steps[0] * 4, stride=self.row_bytes)
         for side in range(2):
             _instruction(k, "tilezero", side)
-            _instruction(k, "tileloadd64", 3 + side, at=weights + side * LINE, stride=_STEP_BYTES)
+            _instruction(
+                k, "tileloadd64", 3 + side, at=weights + (steps[0] * _STEP_BYTES + side * LINE), stride=_STEP_BYTES
+            )
             _instruction(k, "tdpbsud", side, 2, 3 + side)
             _instruction(k, "tilestored64", side, at=products + side * LINE, stride=_STEP_BYTES)
         return [
-            [k.load(I32, products + (n * _STEP_BYTES + side * LINE), 16) + self.undo(k, row) for side in range(2)]
+            [k.load(I32, products + (n * _STEP_BYTES + side * LINE), 16) + self.undo(k, row, run) for side in range(2)]
             for n, row in enumerate(rows)
         ]

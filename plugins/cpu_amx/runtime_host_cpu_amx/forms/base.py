@@ -58,6 +58,10 @@ class Form:
         """Where one of a row's `blocks` blocks lies."""
         return base + ((row // group_rows * blocks + block) * self.tile_rows + row % group_rows) * self.row_bytes
 
+    def block(self, panel: Value, index: Value) -> Value:
+        """One of a panel's blocks, as `multiply` and `output` take it."""
+        return panel + index * self.block_bytes
+
     def prepared(self, k: Code) -> AbstractContextManager[None]:
         """Tiles are used within this."""
         return nullcontext()

@@ -18,10 +18,10 @@ def round_bf16(k: Code, x: Value) -> Value:
     return ((raw + 0x7FFF + (raw >> 16 & 1)) >> 16).to(I16)
 
 
-def dot_bytes(k: Code, total: Value, w: Value, x: Value, nibbles: bool) -> Value:
+def dot_bytes(k: Code, total: Value, w: Value, x: Value, narrow: bool) -> Value:
     """Each lane gains the products of four pairs of bytes, exactly.
 
-    `x` is signed, and never -128. `w` is unsigned for VNNI and signed elsewhere; if `nibbles`, it is 0 to 15.
+    `x` is signed, and never -128. `w` is unsigned for VNNI and signed elsewhere; if `narrow`, it is 0 to 63.
     """
     lanes = k.isa.lanes
     result, w, x = shaped(I32, lanes), w.view(I8), x.view(I8)
@@ -30,7 +30,7 @@ def dot_bytes(k: Code, total: Value, w: Value, x: Value, nibbles: bool) -> Value
     if k.isa.byte_dot == "sdot":
         return k.intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", result, total, w, x)
     if k.isa.byte_dot == "ssse3":
-        if not nibbles:  # The instruction wants one side unsigned, so `x` takes on the signs of `w`.
+        if not narrow:  # The instruction wants one side unsigned, so `x` takes on the signs of `w`.
             w, x = (w < 0).where(0 - w, w), k.intrinsic("llvm.x86.avx2.psign.b", shaped(I8, 32), x, w)
         pairs = k.intrinsic("llvm.x86.avx2.pmadd.ub.sw", shaped(I16, 16), w, x)
         return total + k.intrinsic("llvm.x86.avx2.pmadd.wd", result, pairs, k.number(1, 16, I16))

@@ -25,14 +25,14 @@ class _Panel:
     """Blocks are read in order. A squeezed panel is expanded into scratch memory on the first pass."""
 
     def __init__(self, k: Code, format: Format, table: Value, number: Value, blocks: Value, scratch: Value) -> None:
-        self._k, self._scratch, self._block_bytes = k, scratch, form_for(k.isa, format).block_bytes
+        self._k, self._scratch, self._form = k, scratch, form_for(k.isa, format)
         self.start, self.end = (k.load(I64, table + (number + n) * WORD) for n in range(2))
         self._expander = Expander(k, self.start, self.end, blocks) if squeezed(k.isa, format) else None
 
     def block(self, index: Value, first_pass: Value, only_pass: Value) -> Value:
-        offset = index * self._block_bytes
         if not self._expander:
-            return self.start + offset
+            return self._form.block(self.start, index)
+        offset = index * self._form.block_bytes
         expanded = only_pass.where(self._scratch, self._scratch + offset)
         with self._k.when(self._expander.needed & first_pass):
             self._expander.expand(index, expanded)

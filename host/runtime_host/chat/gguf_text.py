@@ -1,0 +1,220 @@
+"""The tokenizer, chat template and generation settings that a GGUF file holds."""
+
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from functools import cached_property, reduce
+from operator import or_
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import xxhash
+from pydantic import BaseModel, InstanceOf, NonNegativeInt
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
+from tokenizers.models import BPE
+
+from runtime_host.models.checkpoint import validate
+from runtime_host.models.gguf import Header, Strings, conversion_of
+from runtime_host.spec import LoadError, cache_load, cache_save
+
+SPACE = "▁"
+ENDS = {
+    "</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|eot_id|>", "<|eom_id|>",
+    "<end_of_turn>", "<turn|>", "<|tool_response>",
+}  # fmt: skip
+"""A file names only one of its model's end tokens, so the rest are known by their spelling."""
+SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+class Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+
+
+class Splitting(NamedTuple):
+    """How a byte-level vocabulary cuts text into words. A file gives only a name for this."""
+
+    patterns: Sequence[str]
+    whole_words: bool = False
+    """Whether a word that is in the vocabulary is taken as it is, with no merging."""
+    begins: bool = False
+    """Whether a text begins with the BOS token, where the file does not say."""
+
+
+_ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GAPS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)"
+
+
+def _words(letters: str, digits: int) -> str:
+    return rf"(?i:{_ENDINGS})|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_GAPS}"
+
+
+def _cased_words(ending: str, digits: int) -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_GAPS}"
+
+
+_FAMILIES = {
+    "llama-bpe llama3 llama-v3 falcon3": Splitting([_words(r"\p{L}", 3)], True, True),
+    "smaug-bpe dbrx": Splitting([_words(r"\p{L}", 3)]),
+    "qwen2 deepseek-r1-qwen": Splitting([_words(r"\p{L}", 1)]),
+    "qwen35": Splitting([_words(r"\p{L}\p{M}", 1)]),
+    "tekken pixtral": Splitting([_cased_words("", 1)], True, True),
+    "gpt-4o": Splitting([_cased_words(f"(?i:{_ENDINGS})?", 3)]),
+    "smollm starcoder refact": Splitting([r"\p{N}", _GPT2]),
+    "gpt-2 olmo": Splitting([_GPT2]),
+    "deepseek-coder": Splitting([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"]),
+}
+SPLITTINGS: Mapping[str, Splitting] = reduce(
+    or_, (dict.fromkeys(names.split(), way) for names, way in _FAMILIES.items())
+)
+
+
+class Settings(BaseModel, alias_generator="tokenizer.ggml.{}".format):
+    model: Literal["gpt2", "llama", "gemma4"]
+    """Byte-level BPE, SentencePiece, or BPE over SentencePiece's spelling."""
+    pre: str = "default"
+    tokens: InstanceOf[Strings]
+    token_type: list[int]
+    merges: InstanceOf[Strings] | None = None
+    scores: list[float] = []
+    add_space_prefix: bool | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool = False
+    bos_token_id: NonNegativeInt | None = None
+    eos_token_id: NonNegativeInt | None = None
+    eot_token_id: NonNegativeInt | None = None
+    eom_token_id: NonNegativeInt | None = None
+    unknown_token_id: NonNegativeInt | None = None
+    padding_token_id: NonNegativeInt | None = None
+
+
+class GgufText:
+    def __init__(self, header: Header) -> None:
+        self._path, self._metadata = header.file.path, header.metadata
+        self._settings = settings = validate(header.metadata, Settings, f"the header of {self._path.name}")
+        self._tokens = tokens = list(settings.tokens)
+        named = [token for name, token in settings if name.endswith("_id") and token is not None]
+        lists: list[Sequence[float]] = [settings.token_type, *[settings.scores] * (settings.model == "llama")]
+        if any(len(each) != len(tokens) for each in lists) or max(named, default=0) >= len(tokens):
+            raise LoadError(f"The token types, scores or special tokens of {self._path} do not match its vocabulary.")
+        self._template = str(header.metadata.get("tokenizer.chat_template", ""))
+
+    @classmethod
+    def of_model(cls, path: Path) -> "GgufText":
+        conversion_of(header := Header(path))
+        return cls(header)
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {name: self._metadata.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
+
+    def tokenizer(self) -> Any:
+        """One of transformers', which renders the template."""
+        from transformers import TokenizersBackend
+
+        backend, settings = self.backend(), self._settings
+
+        class GgufTokenizer(TokenizersBackend):
+            _tokenizer = backend  # Given as an argument, it would be copied, which doubles the time.
+
+        ids = {"bos": settings.bos_token_id, "eos": settings.eos_token_id, "unk": settings.unknown_token_id}
+        ids["pad"] = settings.padding_token_id
+        named = {f"{name}_token": None if token is None else self._tokens[token] for name, token in ids.items()}
+        return GgufTokenizer(chat_template=self._template or None, **named)  # type: ignore[no-untyped-call]
+
+    def backend(self) -> Tokenizer:
+        settings, tokens = self._settings, self._tokens
+        vocabulary = dict(zip(tokens, range(len(tokens)), strict=True))
+        tokenizer, begins = self._byte_level(vocabulary) if settings.model == "gpt2" else self._pieces(vocabulary)
+        kinds = np.array(settings.token_type)
+        kinds[[token for token in self.end_tokens if kinds[token] == Kind.NORMAL]] = Kind.CONTROL
+        added = np.flatnonzero(np.isin(kinds, (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))).tolist()
+        tokenizer.add_tokens(
+            [AddedToken(tokens[n], special=bool(kinds[n] != Kind.USER_DEFINED), normalized=False) for n in added]
+        )
+        begins = begins if settings.add_bos_token is None else settings.add_bos_token
+        ends = {
+            "B0": settings.bos_token_id if begins else None,
+            "E0": settings.eos_token_id if settings.add_eos_token else None,
+        }
+        ends = {name: token for name, token in ends.items() if token is not None}
+        tokenizer.post_processor = processors.TemplateProcessing(
+            [name for name in ("B0", "$A", "E0") if name in {*ends, "$A"}],
+            special_tokens=[
+                {"id": name, "ids": [token], "tokens": [tokens[token or 0]]} for name, token in ends.items()
+            ],
+        )
+        return tokenizer
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        settings = self._settings
+        spelt = (
+            number
+            for number, token in enumerate(self._tokens)
+            if token in ENDS and (settings.token_type[number] != Kind.NORMAL or token in self._template)
+        )
+        named = settings.eos_token_id, settings.eot_token_id, settings.eom_token_id
+        return frozenset(token for token in (*spelt, *named) if token is not None)
+
+    def _byte_level(self, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+        if not (splitting := SPLITTINGS.get(self._settings.pre)):
+            raise LoadError(
+                f"{self._path} splits text by the unknown rule {self._settings.pre!r} (tokenizer.ggml.pre). "
+                f"The known ones are {', '.join(SPLITTINGS)}."
+            )
+        tokenizer = Tokenizer(BPE(vocabulary, self._merges(), ignore_merges=splitting.whole_words))
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+        spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, spell]), decoders.ByteLevel()
+        return tokenizer, splitting.begins
+
+    def _pieces(self, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+        scored = self._settings.model == "llama"
+        tokenizer = Tokenizer(
+            BPE(vocabulary, self._scored_merges(vocabulary) if scored else self._merges(), byte_fallback=True)
+        )
+        prefixed = scored and self._settings.add_space_prefix is not False
+        tokenizer.normalizer = normalizers.Sequence(
+            [*[normalizers.Prepend(SPACE)] * prefixed, normalizers.Replace(" ", SPACE)]
+        )
+        steps = decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()
+        tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1)] * prefixed])
+        return tokenizer, True
+
+    def _merges(self) -> list[tuple[str, str]]:
+        if self._settings.merges is None:
+            raise LoadError(f"{self._path} lacks tokenizer.ggml.merges.")
+        return [merge.partition(" ")[::2] for merge in self._settings.merges]
+
+    def _scored_merges(self, vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
+        """SentencePiece joins whichever neighbours make the token of the highest score. Listing them takes seconds."""
+        settings, tokens = self._settings, self._tokens
+        sources = (
+            Path(__file__).read_bytes(),
+            settings.tokens.content,
+            np.array([settings.scores, settings.token_type]).tobytes(),
+        )
+        key = xxhash.xxh3_128_hexdigest(b"".join(sources))
+        if (listed := cache_load("merges", key)) is None:
+            ranked = (
+                tokens[n]
+                for n in np.argsort(np.negative(settings.scores), kind="stable")
+                if settings.token_type[n] == Kind.NORMAL
+            )
+            halves = ((token[:cut], token[cut:]) for token in ranked for cut in range(len(token) - 1, 0, -1))
+            pairs = [(vocabulary[a], vocabulary[b]) for a, b in halves if a in vocabulary and b in vocabulary]
+            cache_save("merges", key, listed := np.array(pairs, np.int32).tobytes())
+        numbers = np.frombuffer(listed, np.int32).tolist()
+        return [(tokens[a], tokens[b]) for a, b in zip(numbers[::2], numbers[1::2], strict=True)]
