@@ -21,6 +21,7 @@ PASSED_ON = (
     "seed",
     "ignore_eos",
     "cache_salt",
+    "cache_precision",
     "chat_template_kwargs",
 )
 """The fields that mean the same in every protocol."""

@@ -10,7 +10,7 @@ from typing import Any, Self
 from anyio.from_thread import start_blocking_portal
 
 from runtime_host.serving import Unavailable, Worker
-from runtime_host.spec import Options
+from runtime_host.spec import Floats, Options
 
 from .events import Choice, Reply
 from .model import Model
@@ -46,6 +46,13 @@ class LocalModel:
 
     def stream_complete(self, prompt: Prompts, **settings: Any) -> Generator[Choice, None, None]:
         return self._pieces({"prompt": prompt, **settings})
+
+    def stage(self, tokens: Sequence[int], start: int = 0, end: int | None = None, hidden: Floats | None = None) -> Any:
+        """Run the layers from `start`, given the residual stream there. Other requests wait meanwhile.
+
+        Returns the stream as it enters layer `end`, with a row for each token; or with None, the likeliest next token.
+        """
+        return self._portal.call(self._model.worker.stage, [*map(int, tokens)], start, end, hidden)
 
     def close(self) -> None:
         """End the worker process, and return its memory."""

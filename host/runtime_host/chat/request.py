@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
 from pydantic_core import from_json
 
-from runtime_host.spec import MOST_ALTERNATIVES
+from runtime_host.spec import MOST_ALTERNATIVES, Encoding
 
 from .checked import Checked, RequestError
 from .constraints import Constraint, StructuralTags
@@ -119,6 +119,7 @@ class Request(Checked):
     logprobs: Alternatives | None = None
     """If not None, report each token's logprob and this many of the likeliest tokens."""
     cache_salt: str = Field("", max_length=1024)
+    cache_precision: Encoding = "lossless"
 
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     temperature: float | None = Field(None, ge=0, le=2)

@@ -26,7 +26,12 @@ class Stream:
         self._news, self._ended = asyncio.Event(), asyncio.Event()
         worker.submit(
             [
-                (Job(job_id, writer.prompt.tokens, writer.generation, writer.scores_prompt), self._receive)
+                (
+                    Job(
+                        job_id, writer.prompt.tokens, writer.generation, writer.scores_prompt, writer.prompt.boundaries
+                    ),
+                    self._receive,
+                )
                 for job_id, writer in self._writers.items()
             ]
         )

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +56,12 @@ class Template:
     def history(self) -> History:
         return History(partial(self._apply, {}), self._tokenizer.get_added_vocab())
 
-    def render(self, request: Request) -> str:
+    def render(self, request: Request, generation_prompt: bool = True) -> str:
         """The prompt's text, for `controls.encode`."""
         if clash := self._reserved.intersection(request.chat_template_kwargs):
             raise RequestError(f"chat_template_kwargs may not set {min(clash)}.", "chat_template_kwargs")
         variables = _effort_variables(request.reasoning_effort) | request.chat_template_kwargs
-        apply = partial(self._apply, variables)
+        apply = partial(self._apply, variables | {"add_generation_prompt": generation_prompt})
         try:
             tools = [self._described(tool) for tool in request.tools if request.tool_choice != "none"]
             if tools or any(message.tool_calls or message.role == "tool" for message in request.messages):
@@ -74,6 +75,17 @@ class Template:
         if self.thinking and variables.get("enable_thinking") is False and self.thinking.left_open(text):
             return text + self.thinking.close + self.thinking.gap  # This template has no switch.
         return text
+
+    def boundaries(self, request: Request, text: str, tokens: Sequence[int]) -> list[int]:
+        """Where the first message ends, the last one begins, and the generation prompt begins.
+
+        A template may write a reply differently once it is history, so the next turn is sure to share only this much.
+        """
+        history = self.render(request, generation_prompt=False)
+        shared = sum(takewhile(bool, map(eq, text, history)))
+        last = len(tokens) - max(len(self.controls.encode(text[shared:])), 1)
+        openers = [at for at in range(last) if tokens[at] == tokens[last]] if shared < len(text) else []
+        return [*openers[1:2], *openers[-1:], last]
 
     def _described(self, tool: Tool) -> Turn:
         """Templates expect every field."""
@@ -108,7 +120,7 @@ class Template:
 
     def _apply(self, variables: Mapping[str, Any], turns: list[Turn], tools: list[Turn] | None = None) -> str:
         text: str = self._tokenizer.apply_chat_template(
-            turns, tools, chat_template=self._source, add_generation_prompt=True, tokenize=False, **variables
+            turns, tools, chat_template=self._source, tokenize=False, **{"add_generation_prompt": True, **variables}
         )
         return text
 

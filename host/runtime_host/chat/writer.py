@@ -24,6 +24,8 @@ class Prompt(NamedTuple):
     echo: str = ""
     offsets: Sequence[int] = ()
     """If the prompt is echoed, where each of its tokens starts in `echo`."""
+    boundaries: Sequence[int] = ()
+    """See `Job.boundaries`."""
 
 
 class Writer:

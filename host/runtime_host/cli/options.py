@@ -3,12 +3,24 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from re import fullmatch
 from typing import Any
 
 import click
 
 COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
+
+
+def size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
+    with suppress(ValueError):
+        if fullmatch(r"[\d.]+ ?[a-zA-Z]+", text) and (count := int(TypeAdapter(ByteSize).validate_python(text))):
+            return count
+    raise ValueError(f"{text!r} is not a size above zero with a unit, such as 500MB or 20GiB.")
+
 
 MODEL_FLAGS: dict[str, dict[str, Any]] = {
     "--backend": {"metavar": "NAME", "help": "Use this backend or fail. By default, the best that can run here."},
@@ -30,6 +42,7 @@ MODEL_FLAGS: dict[str, dict[str, Any]] = {
     },
     "--context": {**COUNT, "help": "The most tokens in a prompt and its reply."},
     "--kv-tokens": {**COUNT, "help": "The size of the KV pool. By default, from free memory."},
+    "--cache-disk": {"type": size, "help": "Keep cached prompts on disk, up to a size such as 20GB. By default, none."},
     "--max-lanes": {**COUNT, "help": "The most replies generated at once."},
     "--threads": {**COUNT, "help": "Compute threads. By default, the cores that this process may use."},
 }

@@ -31,7 +31,7 @@ class Scheduler:
         return bool(self._waiting or self._running)
 
     def submit(self, job: Job) -> None:
-        self._waiting[job.id] = Task(job, list(job.prompt), set(job.boundaries if self._info.boundaries else ()))
+        self._waiting[job.id] = Task(job, list(job.prompt))
 
     def cancel(self, job_id: int) -> None:
         """Free a job's lane now. What it computed stays cached. A job that has ended is no error."""
@@ -138,7 +138,7 @@ class Scheduler:
             if move:
                 self._arrival, deferred = self._arrival or (task, move), deferred + 1
                 continue
-            admits.append(task.admit(seed, self._strategy))
+            admits.append(task.admit(seed, self._strategy, self._info.boundaries))
             self._running[lane] = task
         for admit in admits:
             self._leave_queue(self._waiting.pop(admit.lane))

@@ -1,7 +1,7 @@
 """What the scheduler is given, what it keeps of each job, and what it reports."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from runtime_host.spec import Admit, Emit, Generation, Held, Prefill, Seed
@@ -9,7 +9,7 @@ from runtime_host.spec import Admit, Emit, Generation, Held, Prefill, Seed
 BOUNDARY_INTERVAL = 2048
 """A long prompt keeps a boundary about this often, for a later prompt that shares only its start."""
 LEAST_BRANCH = 64
-"""Where a prompt leaves a cached one, it keeps a boundary if that would have saved this many tokens."""
+"""A boundary costs a step, so all but a prompt's last must save this many tokens."""
 
 
 class Job(NamedTuple):
@@ -21,7 +21,7 @@ class Job(NamedTuple):
     score_prompt: bool = False
     """Report the logprob of every prompt token but the first."""
     boundaries: Sequence[int] = ()
-    """The lengths of prefixes that later prompts are likely to share."""
+    """The lengths of prefixes that later prompts are likely to share, rising. By default, all but the last token."""
 
 
 class Update(NamedTuple):
@@ -36,7 +36,7 @@ class Task:
     job: Job
     tokens: list[int]
     """The prompt, and the reply so far."""
-    stops: set[int]
+    stops: set[int] = field(default_factory=set)
     """Where its prefill must pause to keep a boundary."""
     position: int = 0
     """While it runs: how many tokens have state."""
@@ -71,11 +71,16 @@ class Task:
         ours, theirs = self.job.generation, other.job.generation
         return (ours.namespace, ours.cache_precision) == (theirs.namespace, theirs.cache_precision)
 
-    def admit(self, seed: Seed | None, strategy: int | None) -> Admit:
+    def admit(self, seed: Seed | None, strategy: int | None, boundaries: bool) -> Admit:
         self.position, self.prefill_end = seed.length if seed else 0, len(self.tokens)
         self.cached = self.position if self.cached is None else self.cached
-        if seed and seed.overlap >= seed.length + LEAST_BRANCH:
-            self.stops.add(seed.overlap)
+        if boundaries:
+            *earlier, last = self.job.boundaries or [len(self.job.prompt) - 1]
+            self.stops.add(last)
+            # Where it leaves a cached prompt, a third one probably will too.
+            for stop in sorted([*earlier, seed.overlap if seed else 0]):
+                if stop - max([self.position, *(kept for kept in self.stops if kept <= stop)]) >= LEAST_BRANCH:
+                    self.stops.add(stop)
         generated, handle = len(self.tokens) - len(self.job.prompt), seed.handle if seed else None
         return Admit(self.job.id, tuple(self.tokens), self.job.generation, handle, generated, self.score_from, strategy)
 

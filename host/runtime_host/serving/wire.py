@@ -2,6 +2,7 @@
 
 The host sends Load, and gets Loaded or a LoadError. Then it sends Submit and Cancel, and gets each tick's Progress.
 For grammars it sends Teach, once; then Compile, which Compiled answers in its own time, and Free.
+Staged answers Stage.
 """
 
 import pickle
@@ -10,7 +11,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from runtime_host.scheduler import Job
-from runtime_host.spec import Artifact, EngineInfo, Options, Strategy
+from runtime_host.spec import Artifact, EngineInfo, Floats, HostError, Options, Strategy
 
 LENGTH = struct.Struct("Q")
 READ_BYTES = 1 << 16
@@ -59,6 +60,21 @@ class Compiled(NamedTuple):
 
 class Free(NamedTuple):
     handle: int
+
+
+class Stage(NamedTuple):
+    """After the ticket, the arguments of `forward_stage`."""
+
+    ticket: int
+    tokens: Sequence[int]
+    start: int
+    end: int | None
+    hidden: Floats | None
+
+
+class Staged(NamedTuple):
+    ticket: int
+    outcome: Floats | int | HostError
 
 
 Token = tuple[int, float | None, tuple[tuple[int, float], ...]]

@@ -9,13 +9,29 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import count
+from typing import Any
 
 from runtime_host.routing import resolve
 from runtime_host.routing.bundles import select
 from runtime_host.scheduler import Job
-from runtime_host.spec import Finish, GrammarError, HostError, LoadError, Options, Strategy, available_threads
+from runtime_host.spec import Finish, Floats, GrammarError, HostError, LoadError, Options, Strategy, available_threads
 
-from .wire import READ_BYTES, Cancel, Compile, Compiled, Free, Load, Loaded, Progress, Submit, Teach, Unpacker, pack
+from .wire import (
+    READ_BYTES,
+    Cancel,
+    Compile,
+    Compiled,
+    Free,
+    Load,
+    Loaded,
+    Progress,
+    Stage,
+    Staged,
+    Submit,
+    Teach,
+    Unpacker,
+    pack,
+)
 
 EXIT_SECONDS = 2
 log = logging.getLogger(__name__)
@@ -50,7 +66,7 @@ class Worker(asyncio.Protocol):
         self.job_ids = count()
         self._listeners: dict[int, tuple[Job, Listener]] = {}
         """Each with its job, which so keeps its grammar while it waits or is preempted."""
-        self._compiling: dict[int, asyncio.Future[int]] = {}
+        self._asked: dict[int, asyncio.Future[Any]] = {}
         self._unpacker = Unpacker()
         self._loaded: Loaded | None = None
         self._socket, theirs = socket.socketpair()
@@ -116,12 +132,12 @@ class Worker(asyncio.Protocol):
 
     async def compile(self, source: str) -> int:
         """A handle that lasts for as long as the object does. Raises GrammarError."""
-        if self.failure:
-            raise Unavailable(self.failure)
-        ticket = next(self.job_ids)
-        self._compiling[ticket] = asyncio.get_running_loop().create_future()
-        self._send(Compile(ticket, source))
-        return await asyncio.shield(self._compiling[ticket])
+        handle: int = await self._ask(Compile(next(self.job_ids), source))
+        return handle
+
+    async def stage(self, tokens: Sequence[int], start: int, end: int | None, hidden: Floats | None) -> Any:
+        """The Engine's `forward_stage`, between two ticks."""
+        return await self._ask(Stage(next(self.job_ids), tokens, start, end, hidden))
 
     def close(self) -> None:
         """End the process. It needs no event loop."""
@@ -135,8 +151,8 @@ class Worker(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         for message in self._unpacker.feed(data):
-            if isinstance(message, Compiled):
-                self._settle(*message)
+            if isinstance(message, Compiled | Staged):
+                self._settle(message)
                 continue
             for progress in message:
                 job_id, _, _, _, finish, _ = progress
@@ -150,18 +166,31 @@ class Worker(asyncio.Protocol):
         listeners, self._listeners = self._listeners, {}
         for job_id, (_, listener) in listeners.items():
             listener((job_id, [], [], 0, Finish.ERROR, self.failure))
-        while self._compiling:
-            self._compiling.popitem()[1].set_exception(Unavailable(self.failure))
+        while self._asked:
+            self._asked.popitem()[1].set_exception(Unavailable(self.failure))
 
-    def _settle(self, ticket: int, outcome: int | str) -> None:
-        answer = self._compiling.pop(ticket)
-        if isinstance(outcome, str):
-            return answer.set_exception(GrammarError(outcome))
-        handle, loop = _Handle(outcome), answer.get_loop()
-        handle.free = lambda number: loop.call_soon_threadsafe(self._send, Free(number))
-        answer.set_result(handle)
+    def _ask(self, command: Compile | Stage) -> asyncio.Future[Any]:
+        if self.failure:
+            raise Unavailable(self.failure)
+        self._asked[command.ticket] = asyncio.get_running_loop().create_future()
+        self._send(command)
+        return asyncio.shield(self._asked[command.ticket])
 
-    def _send(self, command: Submit | Cancel | Teach | Compile | Free) -> None:
+    def _settle(self, message: Compiled | Staged) -> None:
+        answer = self._asked.pop(message.ticket)
+        match message:
+            case Compiled(_, str(reason)):
+                answer.set_exception(GrammarError(reason))
+            case Compiled(_, outcome):
+                handle, loop = _Handle(outcome), answer.get_loop()
+                handle.free = lambda number: loop.call_soon_threadsafe(self._send, Free(number))
+                answer.set_result(handle)
+            case Staged(_, HostError() as error):
+                answer.set_exception(error)
+            case _:
+                answer.set_result(message.outcome)
+
+    def _send(self, command: Submit | Cancel | Teach | Compile | Free | Stage) -> None:
         if not self._transport.is_closing():
             self._transport.write(pack(command))
 

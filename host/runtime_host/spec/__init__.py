@@ -2,7 +2,7 @@
 
 from .artifact import GRAPH_CLASSES, Artifact
 from .backend import SPEC_VERSION, Backend, DeviceBackend, EngineBackend, Options, Plugin, Target
-from .cache import cache_folder, cache_load, cache_save
+from .cache import SPARE_DISK_BYTES, cache_folder, cache_load, cache_save
 from .core import CORE, Attend, Embed, Graph, Input, Linear, Map, Op, Operand, Pick, Reduce, Scan, Store, Take
 from .device import Batch, Device, Extent, Program, Result, Segment
 from .engine import SEED_LEASE_TICKS, Capability, Engine, EngineInfo, GrammarError, Memory
@@ -64,6 +64,7 @@ __all__ = [
     "PAGE_TOKENS",
     "PROJECT",
     "SEED_LEASE_TICKS",
+    "SPARE_DISK_BYTES",
     "SPARE_SEQUENCES",
     "SPEC_VERSION",
     "Activation",

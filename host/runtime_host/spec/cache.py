@@ -17,7 +17,7 @@ import xxhash
 
 _TAG = b"RHCACHE1"
 _HEADER = len(_TAG) + xxhash.xxh3_128().digest_size
-_SPARE_BYTES = 2 << 30
+SPARE_DISK_BYTES = 2 << 30
 """The cache never takes the last of a disk."""
 _UNUSED_SECONDS = 30 * 24 * 3600
 
@@ -45,7 +45,7 @@ def cache_save(kind: str, key: str, content: bytes | memoryview) -> None:
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         _prune(path.parent)
-        if shutil.disk_usage(path.parent).free < len(content) + _SPARE_BYTES:
+        if shutil.disk_usage(path.parent).free < len(content) + SPARE_DISK_BYTES:
             return
         with tempfile.NamedTemporaryFile(dir=path.parent) as file:  # Closing removes it, if it has not been moved.
             file.writelines((_TAG, xxhash.xxh3_128_digest(content), content))
