@@ -66,7 +66,9 @@ class Model:
         self._check_capabilities(request, generation.sampling)
         param = "messages" if request.messages else "prompt"
         text, tokens = self._chat(request) if request.messages else ("", [])
-        prompts = [Prompt(tokens)] if request.messages else []
+        template = self._template if request.messages else None
+        boundaries = template.boundaries(request, text, tokens) if template and tokens and self.info.boundaries else ()
+        prompts = [Prompt(tokens, boundaries=boundaries)] if request.messages else []
         prompts += [self._continuation(given, request.echo) for given in request.prompt]
         if not prompts or not all(prompt.tokens for prompt in prompts):
             raise RequestError("The prompt is empty.", param)
@@ -74,7 +76,7 @@ class Model:
             self.check_tokens(prompt.tokens, param)
             if len(prompt.tokens) + min(generation.max_tokens, 1) > self.info.context:
                 raise self._too_long(str(len(prompt.tokens)), param)
-        layout = plan_reply(request, self._template if request.messages else None, text, self.vocabulary)
+        layout = plan_reply(request, template, text, self.vocabulary)
         held = (request.tools or request.constraint) and self.info.capability("grammars") is True
         return prompts, generation, layout, reply_grammar(layout) if layout and held else None
 
@@ -119,6 +121,7 @@ class Model:
             stop_tokens=frozenset(stops if request.ignore_eos else stops | self._end_tokens),
             alternatives=request.logprobs,
             namespace=request.cache_salt,
+            cache_precision=request.cache_precision,
         )
 
     def _check_capabilities(self, request: Request, sampling: Sampling) -> None:
