@@ -12,7 +12,7 @@ from runtime_host_cpu_amx.jit.compiler import Compiler
 from runtime_host_cpu_amx.jit.isa import TUNED
 from runtime_host_cpu_amx.kernels.attention import Attention
 from runtime_host_cpu_amx.kernels.driver import Leader
-from runtime_host_cpu_amx.kernels.heads import Heads, Keep
+from runtime_host_cpu_amx.kernels.heads import Keep, PlainHeads
 from runtime_host_cpu_amx.kernels.linear import Encode, Product
 from runtime_host_cpu_amx.kernels.sampler import Sampler
 from support.running import evaluate
@@ -29,7 +29,7 @@ INSTRUCTIONS = {
 
 @pytest.mark.parametrize("isa", TUNED, ids=lambda isa: isa.name)
 def test_each_instruction_set_gets_its_own_instructions(isa):
-    compiler, (floats, integers), heads = Compiler(isa), INSTRUCTIONS[isa.name], Heads("bf16", 2, 64)
+    compiler, (floats, integers), heads = Compiler(isa), INSTRUCTIONS[isa.name], PlainHeads("bf16", 2, 64)
     assert floats in compiler.assembly(Product("bf16"))
     assert floats in compiler.assembly(Attention(heads, 2, 0.125, True, None))
     assert integers in compiler.assembly(Product("q8_0"))

@@ -29,6 +29,10 @@ def bf16_pair(cells):
     return (cells << 16).view(F32), (cells & -0x10000).view(F32)
 
 
+def sum_of_pairs(x, w):
+    return sum(p * q for p, q in zip(bf16_pair(x), bf16_pair(w), strict=True))
+
+
 def rounded_to_bf16(k, high, low):
     raw = low.shuffle(range(32), high).view(I32)
     return ((raw + 0x7FFF + (raw >> 16 & 1)) >> 16).to(I16).view(BF16)
@@ -65,7 +69,7 @@ class Tiles:
                 self.k.store(self.k.load(I32, self.at(register, row) + word), address + row * stride + word)
 
     def tdpbf16ps(self, total, a, b):
-        self.product(total, a, b, F32, lambda x, w: sum(p * q for p, q in zip(bf16_pair(x), bf16_pair(w), strict=True)))
+        self.product(total, a, b, F32, sum_of_pairs)
 
     def tdpbsud(self, total, a, b):
         self.product(total, a, b, I32, lambda x, w: sum_of_fours(w.view(I8), x.view(I8), w_signed=False))
@@ -84,6 +88,7 @@ class Tiles:
 VECTOR = {
     "llvm.aarch64.neon.sdot.v4i32.v16i8": lambda k, total, w, x: total + sum_of_fours(w, x, w_signed=True),
     "llvm.x86.avx512.vpdpbusd.512": lambda k, total, w, x: total + sum_of_fours(w, x, w_signed=False),
+    "llvm.x86.avx512bf16.dpbf16ps.512": lambda k, total, w, x: total + sum_of_pairs(w.view(I32), x.view(I32)),
     "llvm.x86.avx512bf16.cvtne2ps2bf16.512": rounded_to_bf16,
 }
 

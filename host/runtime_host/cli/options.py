@@ -11,6 +11,8 @@ from typing import Any
 import click
 
 COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
+KV_FORMATS = "f32", "f16", "bf16", "q8_0", "turboquant_q4", "turboquant_q3", "turbo3_tcq", "polarquant", "qjl"
+"""Those of spec.KVFormat, which cannot be imported without NumPy."""
 
 
 def size(text: str) -> int:
@@ -37,8 +39,9 @@ MODEL_FLAGS: dict[str, dict[str, Any]] = {
     # Each of the rest is the field of spec.Options with its name.
     "--quantize": {"type": click.Choice(["q8_0", "q4_0"]), "help": "Round the weights as they load."},
     "--kv-cache": {
-        "type": click.Choice(["f32", "f16", "bf16", "q8_0"]),
-        "help": "The format of keys and values. By default, that of the published weights.",
+        "type": click.Choice(KV_FORMATS),
+        "metavar": "TYPE",
+        "help": f"The format of keys and values: {', '.join(KV_FORMATS)}. By default, that of the published weights.",
     },
     "--context": {**COUNT, "help": "The most tokens in a prompt and its reply."},
     "--kv-tokens": {**COUNT, "help": "The size of the KV pool. By default, from free memory."},

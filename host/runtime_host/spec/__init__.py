@@ -9,6 +9,7 @@ from .engine import SEED_LEASE_TICKS, Capability, Engine, EngineInfo, GrammarErr
 from .errors import HostError, LoadError, PlanRefused, Refusal, Unsupported
 from .experts import Experts, Route
 from .hooks import PROJECT, hookimpl
+from .kv_codecs import CODED_FORMATS, Codec, Codecs
 from .machine import available_bytes, available_threads
 from .ops import (
     ERFC_SCALE,
@@ -41,13 +42,14 @@ from .sampling import (
     noise_stream,
 )
 from .sequences import SPARE_SEQUENCES, Held, Obstacle, OpState, OpStatus, Seed, StateError, StateHooks
-from .state import ENCODINGS, PAGE_TOKENS, Encoding, KVSpace, RecurrentSpace, StateSpace, pages_for
+from .state import ENCODINGS, PAGE_TOKENS, Encoding, KVFormat, KVSpace, RecurrentSpace, StateSpace, pages_for
 from .strategy import Certificate, Exactness, Strategy
 from .weights import BLOCK, BLOCKS, FLOAT_TYPES, Floats, Format, Ints, Weight, decode, encode
 
 __all__ = [
     "BLOCK",
     "BLOCKS",
+    "CODED_FORMATS",
     "COLDEST",
     "CORE",
     "ENCODINGS",
@@ -77,6 +79,8 @@ __all__ = [
     "Capability",
     "CausalConv",
     "Certificate",
+    "Codec",
+    "Codecs",
     "Decode",
     "Device",
     "DeviceBackend",
@@ -103,6 +107,7 @@ __all__ = [
     "HostError",
     "Input",
     "Ints",
+    "KVFormat",
     "KVSpace",
     "LayerNorm",
     "Linear",

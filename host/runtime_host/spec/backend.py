@@ -9,6 +9,7 @@ from .device import Device
 from .engine import Capability, Engine
 from .errors import LoadError
 from .hooks import hookspec
+from .state import KVFormat
 
 SPEC_VERSION = 1
 
@@ -18,7 +19,7 @@ class Options:
     """How to run a model. None leaves the choice to the backend, which refuses any value that it cannot honour."""
 
     quantize: Literal["q8_0", "q4_0"] | None = None
-    kv_cache: Literal["f32", "f16", "bf16", "q8_0"] | None = None
+    kv_cache: KVFormat | None = None
     context: int | None = None
     kv_tokens: int | None = None
     max_lanes: int | None = None

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from .errors import LoadError
+from .kv_codecs import CODED_FORMATS, Codecs, CodedFormat, codecs_for
 from .weights import BLOCK, FLOAT_TYPES, Format
 
 PAGE_TOKENS = 32
+KVFormat = Literal["f32", "f16", "bf16", "q8_0", CodedFormat]
+"""What `--kv-cache` offers. A Device's `page_bytes` refuses those that it lacks."""
 
 Encoding = Literal["lossless", "q8", "q4"]
 """How state is kept outside the pool. Rounding *taints* it, and all that is computed from it, for good."""
@@ -26,7 +29,7 @@ class KVSpace:
     layers: int
     heads: int
     head_size: int
-    format: Format
+    format: Format | CodedFormat
     window: int | None = None
     """If set, the space is a ring: no row looks further back than this, so older pages are taken for other uses."""
 
@@ -35,6 +38,11 @@ class KVSpace:
             raise LoadError(
                 f"Keys and values in {self.format} need a head size that {BLOCK} divides, not {self.head_size}."
             )
+
+    @property
+    def codecs(self) -> Codecs | None:
+        """What defines its format, if that is a coded one."""
+        return codecs_for(self.format, self.head_size) if self.format in CODED_FORMATS else None
 
 
 @dataclass(frozen=True)

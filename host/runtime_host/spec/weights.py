@@ -25,7 +25,7 @@ Format = Literal[
 A block of mlx4_64 is a float32 scale and bias, then 64 codes of 4 bits, from the lowest bit up: scale * code + bias.
 """
 
-FLOAT_TYPES: Mapping[Format, np.dtype[Any]] = {
+FLOAT_TYPES: Mapping[str, np.dtype[Any]] = {
     "f32": np.dtype(np.float32),
     "f16": np.dtype(np.float16),
     "bf16": np.dtype(ml_dtypes.bfloat16),
@@ -50,7 +50,9 @@ def _mlx_blocks(format: str) -> Blocks:
 
 
 BLOCKS: Mapping[Format, Blocks] = {
-    **{format: Blocks(1, dtype.itemsize) for format, dtype in FLOAT_TYPES.items()},
+    "f32": Blocks(1, 4),
+    "f16": Blocks(1, 2),
+    "bf16": Blocks(1, 2),
     "q8_0": Blocks(BLOCK, 34, (0,)),
     "q4_0": Blocks(BLOCK, 18, (0,)),
     "q4_1": Blocks(BLOCK, 20, (0, 2)),

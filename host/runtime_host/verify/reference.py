@@ -10,7 +10,7 @@ import platform
 from collections.abc import Callable, Iterator, Mapping, Set
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -123,15 +123,15 @@ class ReferenceDevice:
     def _store(self, op: spec.Store, keys: Floats, values: Floats, batch: Batch) -> None:
         for (segment, position), key, value in zip(rows_of(batch), keys, values, strict=True):
             page = segment.extents[op.space.name].pages[position // PAGE_TOKENS]
-            rounded = spec.decode(spec.encode(np.stack([key, value]), op.space.format), op.space.format)
-            self._pages[op.space][page, op.layer, position % PAGE_TOKENS] = rounded
+            self._pages[op.space][page, op.layer, position % PAGE_TOKENS] = _stored(op.space, key, value)
 
     def _attend(self, op: spec.Attend, query: Floats, segment: Segment, position: int) -> Floats:
         heads, size, extent = op.space.heads, op.space.head_size, segment.extents[op.space.name]
         end = position + 1 if op.causal else extent.length
         start = max(0, end - op.window) if op.window else 0
         page, slot = np.divmod(np.arange(start, end), PAGE_TOKENS)
-        seen = self._pages[op.space][np.take(extent.pages, page), op.layer, slot].astype(np.float32)
+        seen = self._pages[op.space][np.take(extent.pages, page), op.layer, slot]
+        seen = op.space.codecs.decode(seen, heads * size) if op.space.codecs else seen.astype(np.float32)
         keys, values = seen.reshape(-1, 2, heads, size).swapaxes(0, 1)
         scores = np.einsum("hgd,nhd->hgn", query.reshape(heads, -1, size), keys, order="C") * op.scale
         odds = np.exp(scores - scores.max(axis=2, keepdims=True))
@@ -153,9 +153,18 @@ def rows_of(batch: Batch) -> Iterator[tuple[Segment, int]]:
     return ((segment, segment.position + row) for segment in batch.segments for row in range(segment.rows))
 
 
+def _stored(space: spec.KVSpace, key: Floats, value: Floats) -> NDArray[Any]:
+    if space.codecs:
+        return space.codecs.encode(key, value)
+    format = cast(Format, space.format)
+    return spec.decode(spec.encode(np.stack([key, value]), format), format)
+
+
 def _page_layout(space: StateSpace) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """A KV page is [layer, position, key or value, column]. Quantised ones are rounded, then kept as float32."""
+    """A KV page is [layer, position, key or value, column]. q8_0 is kept as float32, and a coded token as its bytes."""
     if isinstance(space, spec.RecurrentSpace):
         return (space.layers, space.width), np.dtype(np.float32)
+    if space.codecs:
+        return (space.layers, PAGE_TOKENS, space.codecs.token_bytes(space.heads * space.head_size)), np.dtype(np.uint8)
     dtype = spec.FLOAT_TYPES.get(space.format, np.dtype(np.float32))
     return (space.layers, PAGE_TOKENS, 2, space.heads * space.head_size), dtype

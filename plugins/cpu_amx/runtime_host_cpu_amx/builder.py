@@ -205,7 +205,7 @@ class Builder:
         arguments = Attention.Arguments._make((plan.item_count, plan.items, *self._at(op.queries), *stored, partials))
         self.scratch_bytes = max(self.scratch_bytes, kernel.scratch_bytes())
         self.stages.append(Stage(plan.item_count, op.space.heads, [self._call(kernel, arguments)]))
-        self._by_row(op, Merge(query_heads, op.space.head_size), self._new(op), partials, plan.slots)
+        self._by_row(op, Merge(query_heads, pool.heads), self._new(op), partials, plan.slots)
 
     @_add.register
     def _(self, op: spec.Scan) -> None:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from runtime_host.spec import FLOAT_TYPES, KVSpace, LoadError, StateSpace
+from runtime_host.spec import KVSpace, LoadError, StateSpace
 
 from .jit.isa import Isa
-from .kernels.heads import Heads
+from .kernels.heads import CodedHeads, Heads, PlainHeads
 from .memory import address, reserve
 
 
@@ -15,9 +15,7 @@ class Pool:
     def __init__(self, space: StateSpace, isa: Isa) -> None:
         self.space, self._isa = space, isa
         if isinstance(space, KVSpace):
-            if space.format not in (*FLOAT_TYPES, "q8_0"):
-                raise LoadError(f"cpu_amx cannot keep keys and values in {space.format}.")
-            self.heads = Heads(space.format, space.heads, space.head_size)
+            self.heads = _heads(space)
             head_bytes, count = self.heads.head_bytes(isa), space.layers * space.heads
             self.layer_bytes = space.heads * head_bytes
             # With a stride of a large power of two, one head's pages would all compete for the same cache sets.
@@ -44,7 +42,17 @@ class Pool:
         if isinstance(self.space, KVSpace):  # Stale values get a weight of zero, so they must be finite.
             form = self.heads.forms(self._isa)[1]
             start, dtype = form.floats
-            blocks = self.pages[page].reshape(-1, 2, self.heads.blocks, form.block_bytes)
-            numbers = blocks[:, 1, :, start:].view(f"u{dtype.itemsize}")
+            values = self.pages[page].reshape(-1, self.heads.head_bytes(self._isa))[
+                :, self.heads.key_bytes(self._isa) :
+            ]
+            numbers = values.reshape(len(values), -1, form.block_bytes)[..., start:].view(f"u{dtype.itemsize}")
             exponent = np.array(np.inf, dtype).view(numbers.dtype)
             numbers[numbers & exponent == exponent] = 0
+
+
+def _heads(space: KVSpace) -> Heads:
+    if space.codecs:
+        return CodedHeads(space.codecs, space.heads, space.head_size)
+    if space.format not in ("f32", "f16", "bf16", "q8_0"):
+        raise LoadError(f"cpu_amx cannot keep keys and values in {space.format}.")
+    return PlainHeads(space.format, space.heads, space.head_size)

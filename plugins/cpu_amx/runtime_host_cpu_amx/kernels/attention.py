@@ -79,11 +79,8 @@ class _Task:
         self.kernel, self.k, self.a, self.heads, self.group = kernel, k, a, kernel.heads, kernel.group
         self.keys, self.values = self.heads.forms(k.isa)
         self.page_bytes: Value = a.page_bytes
-        self.layout, self.half, height = (
-            Partials(self.heads.size),
-            self.heads.head_bytes(k.isa) // 2,
-            self.keys.tile_rows,
-        )
+        self.key_bytes, self.head_bytes = self.heads.key_bytes(k.isa), self.heads.head_bytes(k.isa)
+        self.layout, height = Partials(self.heads.size), self.keys.tile_rows
         self.scores, self.weights, self.fresh = (scratch + part * height * SPAN * 4 for part in range(3))
         self.queries = self.fresh + height * self.layout.bytes
         self.partials: Value = a.partials
@@ -116,22 +113,22 @@ class _Task:
                             self.layout.fold(k, self._partial(first + line), self.fresh + line * self.layout.bytes)
 
     def _encode_query(self, line: Value) -> None:
-        k, size = self.k, self.heads.size
+        k, heads = self.k, self.heads
         row = self.a.queries + (self.item.row + line // self.group) * self.a.stride
-        for column, lanes in k.blocks(size):
-            query = k.load(F32, row + (self._query_head(line) * size + column) * 4, lanes).pad(BLOCK)
-            address = self.keys.encoded(self.queries, line, self.keys.tile_rows, self.heads.blocks, column // BLOCK)
+        for block, query in heads.query_blocks(k, row + self._query_head(line) * (heads.size * 4)):
+            address = self.keys.encoded(self.queries, line, self.keys.tile_rows, heads.key_blocks, block)
             self.keys.encode(k, query * (self.kernel.scale * LOG2_E), address)
 
     def _score(self, span: _Span, first: Value, size: Value, start: Value, end: Value) -> None:
         """The span's first lines fetch its values from memory meanwhile. For later ones, all is in the cache."""
         k, form = self.k, self.keys
-        x = self.queries + first * (self.heads.blocks * form.row_bytes)
+        x = self.queries + first * (self.heads.key_blocks * form.row_bytes)
         for index in k.range(start, end):
             keys = self._page(span, index)
-            ahead = k.variable(first.equals(0).where(keys + self.half, self._page(span, (index + 1).at_most(end - 1))))
+            near = self._page(span, (index + 1).at_most(end - 1))
+            ahead = k.variable(first.equals(0).where(keys + self.key_bytes, near))
             for tile in form.tiles(k, size):
-                for block in k.range(0, self.heads.blocks):
+                for block in k.range(0, self.heads.key_blocks):
                     tile.add(x, block, keys + block * form.block_bytes, ahead)
                 tile.store(self.scores + index * (PAGE_TOKENS * 4), SPAN * 4)
 
@@ -169,13 +166,13 @@ class _Task:
             offset = block * form.block_bytes
             for tile in form.tiles(k, size):
                 for index in k.range(start, end):
-                    near = self._page(span, (index + 1).at_most(end - 1)) + self.half
+                    near = self._page(span, (index + 1).at_most(end - 1)) + self.key_bytes
                     ahead = k.variable(last.where(self._page(following, index), near) + offset)
-                    tile.add(self.weights, index, self._page(span, index) + self.half + offset, ahead)
+                    tile.add(self.weights, index, self._page(span, index) + self.key_bytes + offset, ahead)
                 tile.store(self.fresh + block * (BLOCK * 4), self.layout.bytes)
 
     def _page(self, span: _Span, index: Value) -> Value:
-        return self.stored + self.k.load(I64, span.table + index * WORD) * self.page_bytes + span.head * (2 * self.half)
+        return self.stored + self.k.load(I64, span.table + index * WORD) * self.page_bytes + span.head * self.head_bytes
 
     def _query_head(self, line: Value) -> Value:
         return self.head * self.group + line % self.group

@@ -8,6 +8,7 @@ from ..forms import blocks_for
 from ..jit.code import LINE, WORD, Code
 from ..jit.maths import exp2_falling
 from ..jit.values import F32, I64, Value
+from .heads import Heads
 from .rows import operands
 
 FLOOR = -1e30
@@ -44,10 +45,10 @@ class Merge:
     """A row kernel on (out, partials, slots), where slots are the row's first, the step to its next, and their end."""
 
     heads: int
-    head_size: int
+    stored: Heads
 
     def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
-        layout, (out, partials, slots) = Partials(self.head_size), operands(k, arguments, row, 3)
+        layout, (out, partials, slots) = Partials(self.stored.size), operands(k, arguments, row, 3)
         first, step, end = (k.load(I64, slots + field * WORD) for field in range(3))
         for slot in k.range(first + step, end, step):
             for head in k.range(0, self.heads):
@@ -55,5 +56,5 @@ class Merge:
         for head in k.range(0, self.heads):
             partial = partials + (first * self.heads + head) * layout.bytes
             scale = 1.0 / k.load(F32, partial + layout.weight)
-            for column, lanes in k.blocks(self.head_size):
-                k.store(k.load(F32, partial + column * 4, lanes) * scale, out + (head * self.head_size + column) * 4)
+            for column, result in self.stored.results(k, partial):
+                k.store(result * scale, out + (head * self.stored.size + column) * 4)

@@ -1,0 +1,164 @@
+"""The forms of coded keys and values.
+
+A tile looks its codes up as it multiplies, so a page is never expanded in memory. The scales stay outside the sums:
+a key's multiplies its run's product, and a value's multiplies its token's attention weight.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from runtime_host.spec import BLOCK, FLOAT_TYPES, Codec
+
+from ..jit.code import Code
+from ..jit.isa import Isa
+from ..jit.tables import constants, look_up
+from ..jit.values import F16, F32, I16, I32, Value
+from .base import Sums
+from .dots import dot_bf16
+from .floats import FloatForm
+
+_WORD_BYTES = BLOCK * 4
+"""Of one 32-bit word of each of a block's outputs."""
+
+
+class _CodedForm(FloatForm):
+    def __init__(self, isa: Isa, codec: Codec) -> None:
+        super().__init__(isa, "bf16" if isa.bf16_dot else "f32")
+        self.codec, self.steps, self.tile_rows = codec, 1, min(6, self.tile_rows)
+        self.table = np.array(codec.table, FLOAT_TYPES[self.format]).view(np.int16 if self.native else np.float32)
+        self.inputs = 2 if self.native else 1
+        """How many a lane multiplies at once."""
+
+    def _fresh(self, k: Code, sums: Sums) -> Sums:
+        return [[k.variable(0.0, k.isa.lanes) for _ in totals] for totals in sums]
+
+    def _step(self, k: Code, sums: Sums, x: Value, indexes: list[Value]) -> None:
+        """Multiply by the entries whose numbers are the low bits of each lane, or of each half of a lane."""
+        weights = [look_up(k, self.table, index.view(I16) if self.native else index) for index in indexes]
+        for row, totals in enumerate(sums):
+            value = k.load(F32, x + row * self.row_bytes).splat(k.isa.lanes)
+            for total, w in zip(totals, weights, strict=True):
+                total.set(dot_bf16(k, total, w, value) if self.native else k.fma(w, value, total))
+
+
+class CodedKeysForm(_CodedForm):
+    """A block is one run of each of 32 tokens: the first word of every stream, then the second, and then the scales.
+
+    A trellis's stream runs six bits into a last word, whose upper half holds the scale.
+    """
+
+    def __init__(self, isa: Isa, codec: Codec) -> None:
+        super().__init__(isa, codec)
+        self.words = codec.width * codec.bits // 32
+        self.scale_bytes = 4 if codec.trellis else 2
+        self.block_bytes = self.words * _WORD_BYTES + BLOCK * self.scale_bytes
+        self.row_bytes = codec.width * 4 // self.inputs
+        self.aligned = 32 % codec.bits == 0
+        """Whether no code lies in two words. A lane then pairs the codes that are half a word apart."""
+
+    def encode(self, k: Code, x: Value, address: Value) -> None:
+        """Write a whole rotated run."""
+        order = np.arange(self.codec.width).reshape((self.words, self.inputs, -1) if self.aligned else (1, -1)).mT
+        for number, lanes in enumerate(order.reshape(-1, BLOCK).tolist()):
+            super().encode(k, x.shuffle(lanes), address + number * BLOCK * 4 // self.inputs)
+
+    def multiply(self, k: Code, sums: Sums, x: Value, block: Value, column: Value, between: Callable[[], None]) -> None:
+        lanes, bits, dots = k.isa.lanes, self.codec.bits, self._fresh(k, sums)
+
+        def load(word: Value) -> list[Value]:
+            start = block + column * 4 + word * _WORD_BYTES
+            return [k.load(I32, start + vector * lanes * 4, lanes) for vector in range(self.vectors)]
+
+        between()
+        if self.aligned:
+            steps = 32 // (bits * self.inputs)
+            for word in k.range(0, self.words):
+                cells = load(word)
+                for step in range(steps):
+                    self._step(k, dots, x + (word * steps + step) * 4, [cell >> step * bits for cell in cells])
+        else:
+            for number in k.range(0, self.codec.width // self.inputs):
+                bit = number * (bits * self.inputs)
+                pairs, shift = zip(load((bit >> 5) + 1), load(bit >> 5), strict=True), bit.to(I32).splat(lanes)
+                cells = [k.overloaded("fshr", *pair, shift) for pair in pairs]
+                self._step(k, dots, x + number * 4, [c & 0xFFFF | c >> bits << 16 if self.native else c for c in cells])
+        scales = [self._scales(k, block, column + vector * lanes) for vector in range(self.vectors)]
+        for totals, row in zip(sums, dots, strict=True):
+            for total, dot, scale in zip(totals, row, scales, strict=True):
+                total.set(k.fma(dot, scale, total))
+
+    def set_codes(self, k: Code, block: Value, token: Value, codes: Value, scale: Value) -> None:
+        """Write one token's run, given the bits of its scale."""
+        codec = self.codec
+        for word in range(self.words + codec.trellis):
+            places = {n: at for n in range(codec.width) if -codec.index_bits < (at := n * codec.bits - word * 32) < 32}
+            k.store(_packed(k, codes, places), block + word * _WORD_BYTES + token * 4)
+        k.store(scale, block + self.words * _WORD_BYTES + (token + 1) * self.scale_bytes - 2)
+
+    def _scales(self, k: Code, block: Value, column: Value) -> Value:
+        at, lanes = block + self.words * _WORD_BYTES + column * self.scale_bytes, k.isa.lanes
+        raw = (k.load(I32, at, lanes) >> 16).to(I16) if self.codec.trellis else k.load(I16, at, lanes)
+        return raw.view(F16).to(F32) if self.codec.scale_format == "f16" else (raw.to(I32) << 16).view(F32)
+
+
+class CodedValuesForm(_CodedForm):
+    """A block is 32 elements of each of 32 tokens: the codes of each pair of tokens, and then the float16 scales.
+
+    Threads write tokens at once, so no two share a byte. A pair has 32-bit cells, of which each token has one half.
+    Codes are cut into *planes* of 4, 2 or 1 bits. A plane's cells hold its first outputs in their lowest bits, the next
+    ones above those, and so on, so that a register of outputs is one broadcast and one shift away.
+    """
+
+    def __init__(self, isa: Isa, codec: Codec) -> None:
+        super().__init__(isa, codec)
+        widths = [width for width in (4, 2, 1) if codec.bits & width]
+        self.planes = [(sum(widths[:number]), width) for number, width in enumerate(widths)]
+        """The lowest bit of each, and how many it has. A bit takes two cells."""
+        self.pair_bytes = codec.bits * 8
+        self.scales = BLOCK // 2 * self.pair_bytes
+        self.block_bytes, self.floats = self.scales + BLOCK * 2, (self.scales, FLOAT_TYPES["f16"])
+        self.row_bytes = BLOCK * 4
+
+    def encode(self, k: Code, x: Value, address: Value) -> None:
+        k.store(x, address)
+
+    def multiply(self, k: Code, sums: Sums, x: Value, block: Value, column: Value, between: Callable[[], None]) -> None:
+        lanes, scaled = k.isa.lanes, k.stack(len(sums) * self.row_bytes)
+        scales, unrolled = k.load(F16, block + self.scales, BLOCK).to(F32), 4 if self.native else 1
+        between()
+        for at in range(0, len(sums) * self.row_bytes, self.row_bytes):
+            super().encode(k, k.load(F32, x + at, BLOCK) * scales, scaled + at)
+        for first in k.range(0, BLOCK // 2, unrolled):
+            for pair in (first + n for n in range(unrolled)):
+                cells = block + pair * self.pair_bytes
+                indexes = [self._indexes(k, cells, column, vector * lanes) for vector in range(self.vectors)]
+                for half in range(2 // self.inputs):
+                    weights = scaled + (pair * (2 // self.inputs) + half) * 4
+                    self._step(k, sums, weights, [index >> 16 * half for index in indexes])
+
+    def set_codes(self, k: Code, block: Value, token: Value, codes: Value, scale: Value) -> None:
+        """Write a block of one token's codes, given the bits of its scale."""
+        cells = block + (token >> 1) * self.pair_bytes + (token & 1) * 2
+        for low, width in self.planes:
+            plane = codes >> low & (1 << width) - 1
+            for cell in range(2 * width):
+                places = {n: n // (2 * width) * width for n in range(cell, BLOCK, 2 * width)}
+                k.store(_packed(k, plane, places).to(I16), cells + (2 * low + cell) * 4)
+        k.store(scale, block + self.scales + token * 2)
+
+    def _indexes(self, k: Code, cells: Value, column: Value, first: int) -> Value:
+        """For both of a pair's tokens, and a register of outputs from `column + first`. Eight divides `column`."""
+        outputs, parts = range(first, first + k.isa.lanes), []
+        for low, width in self.planes:
+            spread = k.load(I32, cells + low * 8, 2 * width).shuffle(n % (2 * width) for n in outputs)
+            part = spread >> constants(k, [n // (2 * width) * width for n in outputs]) + (column >> 1).to(I32)
+            parts.append((part & 0x10001 * ((1 << width) - 1)) << low if len(self.planes) > 1 else part)
+        return sum(parts[1:], parts[0])
+
+
+def _packed(k: Code, codes: Value, places: Mapping[int, int]) -> Value:
+    """A word that has some lanes at the given bits. A place below zero loses that many of the lane's low bits."""
+    lanes, shifts = (np.resize(list(part), 1 << (len(places) - 1).bit_length()) for part in (places, places.values()))
+    moved = codes.shuffle(lanes.tolist()) << constants(k, shifts.clip(0)) >> constants(k, (-shifts).clip(0))
+    return moved.fold(lambda a, b: a | b)
