@@ -1,6 +1,7 @@
 import pytest
 
-from runtime_host.routing import open_backend
+from runtime_host.routing import discover
+from runtime_host.routing.router import Router
 from runtime_host.spec import Artifact, LoadError, Options
 from runtime_host.verify.plugin import runtime_host_backends
 from support.tiny_models import save_tiny_model
@@ -8,8 +9,11 @@ from support.tiny_models import save_tiny_model
 
 @pytest.mark.parametrize("threads", [None, 1])
 def test_it_opens_an_exact_engine(tmp_path, threads):
-    (backend,) = runtime_host_backends()
-    engine = open_backend(backend, Artifact(save_tiny_model(tmp_path)), Options(threads=threads, kv_tokens=512))
+    engine = (
+        Router(Artifact(save_tiny_model(tmp_path)), Options(threads=threads, kv_tokens=512), "reference")
+        .open(discover())
+        .engine
+    )
     info = engine.describe()
     engine.close()
     assert (info.capability("exact"), info.vocabulary) == (True, 131)

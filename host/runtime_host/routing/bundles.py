@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from runtime_host.spec import Artifact, LoadError
+from runtime_host.spec import Artifact, LoadError, Strategy
 
 from .choice import choose_backend
 from .plugins import discover
@@ -20,6 +20,18 @@ class Selection(NamedTuple):
     drafter: Artifact | None = None
     notices: tuple[str, ...] = ()
     """What the bundle holds and is not loaded, or could not be checked."""
+
+    def drafting(self, draft: str) -> tuple[Strategy | None, bool]:
+        """What `--draft` asks for, and whether to do without its draft model if that cannot run."""
+        if self.drafter:
+            return Strategy("draft_model", self.drafter), not (self.bundle and self.bundle.own)
+        named = {
+            "off": None,
+            "auto": Strategy("auto"),
+            "lookup": Strategy("prompt_lookup"),
+            "self": Strategy("self_draft"),
+        }
+        return named[draft] if draft in named else Strategy("draft_model", resolve(draft)), False
 
 
 def select(model: str, backend: str | None = None, with_drafter: bool = False) -> Selection:

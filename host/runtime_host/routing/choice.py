@@ -12,6 +12,14 @@ if TYPE_CHECKING:
     from runtime_host.documents import Bundle
 
 
+class Refused(LoadError):
+    """Every backend has been ruled out."""
+
+
+def subject(backend: str, target: str | None) -> str:
+    return f"{backend} ({target})" if target else backend
+
+
 class Objection(NamedTuple):
     """Why a backend, or one of its targets, does not run a model."""
 
@@ -22,10 +30,6 @@ class Objection(NamedTuple):
     target: str | None = None
     surprising: bool = False
     """Whether it would have been chosen, so that the user should hear of it."""
-
-    @property
-    def subject(self) -> str:
-        return f"{self.backend} ({self.target})" if self.target else self.backend
 
 
 def by_name(backend: str) -> str:
@@ -41,16 +45,16 @@ def named(listings: Sequence[Listing], name: str | None) -> list[Listing]:
 
 
 def screen(
-    listings: Sequence[Listing], artifact: Artifact, name: str | None, bundle: "Bundle | None" = None
+    listings: Sequence[Listing], artifact: Artifact | None, name: str | None, bundle: "Bundle | None" = None
 ) -> Iterator[Listing | Objection]:
     """Each backend in turn, or what rules it out. A backend that is named is never replaced by another."""
-    kind = artifact.runtime_class
-    contested = any(kind in listing.runtime_classes and listing.priority >= 0 for listing in listings)
+    kind = artifact and artifact.runtime_class
+    contested = not kind or any(kind in listing.runtime_classes and listing.priority >= 0 for listing in listings)
     for listing in named(listings, name):
         it, listed = listing.name, bundle and bundle.status(listing.name)
         if listing.backend is None:
             yield Objection(it, listing.error, f"pip install --upgrade {listing.distribution}")
-        elif kind not in listing.runtime_classes:
+        elif kind and kind not in listing.runtime_classes:
             yield Objection(it, f"It does not read {kind} models.")
         elif (verdict := listing.probe()) is not True:
             yield Objection(
@@ -76,6 +80,9 @@ def choose_backend(listings: Sequence[Listing], artifact: Artifact, name: str | 
     raise refusal(artifact, name, objections)
 
 
-def refusal(artifact: Artifact, name: str | None, objections: Sequence[Objection]) -> LoadError:
-    reasons = [f"{each.subject}: {each.reason}" for each in sorted(objections, key=lambda each: not each.surprising)]
-    return LoadError(" ".join([f"No backend can run {artifact.path}." if name is None else "Cannot use", *reasons]))
+def refusal(artifact: Artifact, name: str | None, objections: Sequence[Objection]) -> Refused:
+    reasons = [
+        f"{subject(each.backend, each.target)}: {each.reason}"
+        for each in sorted(objections, key=lambda each: not each.surprising)
+    ]
+    return Refused(" ".join([f"No backend can run {artifact.path}." if name is None else "Cannot use", *reasons]))

@@ -1,14 +1,10 @@
 """Hold the Engine that a backend opens to the contract."""
 
 from runtime_host.spec import (
-    Artifact,
-    Backend,
     Certificate,
-    DeviceBackend,
     Engine,
     Exactness,
     LoadError,
-    Options,
     StateHooks,
     Strategy,
 )
@@ -26,14 +22,6 @@ OPTIONAL_HOOKS = {
     "grammar_free": "grammars",
 }
 """The capability that calls for each. Every other hook is required."""
-
-
-def open_backend(backend: Backend, artifact: Artifact, options: Options) -> Engine:
-    if not isinstance(backend, DeviceBackend):
-        return backend.open(artifact, options)
-    from runtime_host.executor import open_engine
-
-    return open_engine(backend.targets(options)[0].open(), artifact, options)
 
 
 def check_engine(engine: Engine, backend: str) -> None:

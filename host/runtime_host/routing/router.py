@@ -1,6 +1,7 @@
 """Opens a model on the best backend and target that fits it and passes verification."""
 
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
@@ -20,6 +21,7 @@ from runtime_host.spec import (
     Program,
     Result,
     StateSpace,
+    Strategy,
     Target,
 )
 from runtime_host.verify.gate import Gate, Unverified
@@ -28,8 +30,8 @@ from runtime_host.verify.records import OPAQUE, Check, Record
 
 from . import budget
 from .budget import Budget
-from .choice import Objection, by_name, refusal, screen
-from .engines import check_engine
+from .choice import Objection, by_name, refusal, screen, subject
+from .engines import certify, check_engine
 from .plugins import Listing, explain
 
 if TYPE_CHECKING:
@@ -62,8 +64,9 @@ class Router:
     options: Options
     name: str | None = None
     bundle: "Bundle | None" = None
-    drafting: Callable[[Engine], Certificate | None] = lambda engine: None
-    """Part of opening, since a drafter's kernels may fail too."""
+    strategy: Strategy | None = None
+    spare: bool = False
+    """Whether to do without the strategy's draft model if it cannot run."""
     dry: bool = False
     """Verify, but load no weights."""
     objections: list[Objection] = field(default_factory=list)
@@ -84,13 +87,37 @@ class Router:
                 return route
         raise refusal(self.artifact, self.name, self.objections)
 
+    def others(self, listings: Sequence[Listing], chosen: Route | None) -> list[Objection]:
+        """After `open`: why each other backend, and each target that was passed over, does not run the model."""
+        seen = {chosen and chosen.backend, *(each.backend for each in self.objections)}
+        rest = []
+        for each in screen(listings, self.artifact, None, self.bundle):
+            if isinstance(each, Listing):
+                reason = (
+                    f"{self.name} was named." if self.name else f"{chosen and chosen.backend} has a higher priority."
+                )
+                each = Objection(each.name, reason, by_name(each.name))
+            if each.backend not in seen:
+                rest.append(each)
+        return self.objections + rest
+
+    def news(self, chosen: Route) -> list[str]:
+        """What the user must hear of how the model came to run as it does."""
+        passed = [
+            f"{subject(each.backend, each.target)} is not used. {each.reason}"
+            for each in self.objections
+            if each.surprising
+        ]
+        it = subject(chosen.backend, chosen.target)
+        return [*passed, *[f"{it} takes over."] * bool(passed), *(f"{it}: {notice}" for notice in chosen.notices)]
+
     def run(self, gate: Gate, target: Target) -> tuple[Engine, Certificate | None, Budget]:
         """Open the model through a Gate, which the Engine then owns. Raises Unverified."""
         device = _Weighed(gate, self, accelerated=bool(target.hardware))
         engine = open_engine(cast(Device, device), self.artifact, self.options)
         with ExitStack() as stack:
             stack.callback(engine.close)
-            certificate = self.drafting(engine)
+            certificate = self._drafting(engine)
             stack.pop_all()
         return engine, certificate, device.budgets[0]
 
@@ -134,7 +161,17 @@ class Router:
             raise LoadError(f"{backend.name} must list its Device in `targets`, so that it can be verified.")
         check_engine(engine, backend.name)
         record = opaque_record(backend.name, engine.describe().arithmetic_id)
-        return Route(backend.name, None, memory, record, engine, self.drafting(engine), _warning(memory))
+        return Route(backend.name, None, memory, record, engine, self._drafting(engine), _warning(memory))
+
+    def _drafting(self, engine: Engine) -> Certificate | None:
+        """Part of opening, since a drafter's kernels may fail too."""
+        try:
+            return certify(engine, self.strategy) if self.strategy else None
+        except LoadError as error:
+            if not self.spare:
+                raise
+            print(f"The bundle's drafter is not loaded. {explain(error)}", file=sys.stderr)
+            return certify(engine, Strategy("auto"))
 
     def weigh(self, implied: Budget) -> Budget:
         """The manifest's budget if there is one. Neither it nor the weights themselves may be too large."""

@@ -5,25 +5,17 @@ import os
 import sys
 import threading
 from contextlib import closing, nullcontext, suppress
+from typing import cast
 
-from runtime_host.routing import certify, check_engine, choose_backend, discover, explain, open_backend
+from runtime_host.routing import discover, explain
+from runtime_host.routing.router import Router
 from runtime_host.scheduler import Scheduler
-from runtime_host.spec import Certificate, Engine, LoadError, Strategy, cache_folder
+from runtime_host.spec import Engine, LoadError, cache_folder
 
 from .disk import DiskTier
 from .loop import Host, run
 from .shelf import Shelf
 from .wire import Loaded
-
-
-def drafting(engine: Engine, strategy: Strategy, spare: bool) -> Certificate | None:
-    try:
-        return certify(engine, strategy)
-    except LoadError as error:
-        if not spare:
-            raise
-        print(f"The bundle's drafter is not loaded. {explain(error)}", file=sys.stderr)
-        return certify(engine, Strategy("auto"))
 
 
 def disk_tier(engine: Engine, cap: int) -> DiskTier:
@@ -34,19 +26,20 @@ def disk_tier(engine: Engine, cap: int) -> DiskTier:
 
 def main(host: Host) -> None:
     listings = discover()
-    [(artifact, options, name, strategy, spare)] = host.receive(wait=True)
+    [load] = host.receive(wait=True)
+    router, options = Router(*load), load.options
     try:
-        backend = choose_backend(listings, artifact, name)
-        engine = open_backend(backend, artifact, options)
-        check_engine(engine, backend.name)
-        certificate = drafting(engine, strategy, spare) if strategy else None
+        route = router.open(listings)
+        for line in router.news(route):
+            print(line, file=sys.stderr)
+        engine, certificate = cast(Engine, route.engine), route.certificate
         tier = disk_tier(engine, options.cache_disk) if options.cache_disk else None
     except Exception as error:
         host.send(LoadError(explain(error)))
         return
     with closing(engine), closing(tier) if tier else nullcontext():
         gc.freeze()
-        host.send(Loaded(backend.name, engine.describe(), certificate.name if certificate else None))
+        host.send(Loaded(route.backend, engine.describe(), certificate.name if certificate else None))
         run(engine, Scheduler(engine, certificate.slot if certificate else None, tier), tier, host)
 
 

@@ -8,22 +8,27 @@ Staged answers Stage.
 import pickle
 import struct
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from runtime_host.scheduler import Job
 from runtime_host.spec import Artifact, EngineInfo, Floats, HostError, Options, Strategy
+
+if TYPE_CHECKING:
+    from runtime_host.documents import Bundle
 
 LENGTH = struct.Struct("Q")
 READ_BYTES = 1 << 16
 
 
 class Load(NamedTuple):
+    """The arguments of a Router."""
+
     artifact: Artifact
     options: Options
     backend: str | None
+    bundle: "Bundle | None"
     strategy: Strategy | None
-    spare: bool = False
-    """Whether to do without the strategy's draft model if it cannot run."""
+    spare: bool
 
 
 class Loaded(NamedTuple):

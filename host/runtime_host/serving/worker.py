@@ -11,10 +11,9 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from runtime_host.routing import resolve
 from runtime_host.routing.bundles import select
 from runtime_host.scheduler import Job
-from runtime_host.spec import Finish, Floats, GrammarError, HostError, LoadError, Options, Strategy, available_threads
+from runtime_host.spec import Finish, Floats, GrammarError, HostError, LoadError, Options, available_threads
 
 from .wire import (
     READ_BYTES,
@@ -80,13 +79,13 @@ class Worker(asyncio.Protocol):
                 start_new_session=True,  # Ctrl-C is for the host to handle.
             )
         try:
-            self.artifact, self.bundle, drafter, notices = select(model, backend, with_drafter=draft == "auto")
-            for notice in notices:
+            selection = select(model, backend, with_drafter=draft == "auto")
+            self.artifact, self.bundle = selection.artifact, selection.bundle
+            for notice in selection.notices:
                 log.warning("%s: %s", model, notice)
-            strategy = Strategy("draft_model", drafter) if drafter else _strategy(draft)
-            spare = bool(drafter and self.bundle and not self.bundle.own)
+            load = Load(self.artifact, options, backend, self.bundle, *selection.drafting(draft))
             with suppress(ConnectionError):  # `wait` reports a worker that has died.
-                self._socket.sendall(pack(Load(self.artifact, options, backend, strategy, spare)))
+                self._socket.sendall(pack(load))
         except BaseException:
             self.close()
             raise
@@ -193,11 +192,6 @@ class Worker(asyncio.Protocol):
     def _send(self, command: Submit | Cancel | Teach | Compile | Free | Stage) -> None:
         if not self._transport.is_closing():
             self._transport.write(pack(command))
-
-
-def _strategy(draft: str) -> Strategy | None:
-    named = {"off": None, "auto": Strategy("auto"), "lookup": Strategy("prompt_lookup"), "self": Strategy("self_draft")}
-    return named[draft] if draft in named else Strategy("draft_model", resolve(draft))
 
 
 def _environment(threads: int) -> dict[str, str]:
