@@ -8,6 +8,7 @@ from typing import Any
 from runtime_host.models import Model
 from runtime_host.spec import (
     BLOCK,
+    BLOCKS,
     CORE,
     Batch,
     Device,
@@ -58,7 +59,7 @@ def lower(graph: Graph, device: Device, quantize: Format | None = None) -> Graph
     def convert(weight: Weight, format: Format | None) -> Weight:
         if len(weight.shape) < 2:
             return weight
-        if format and weight.shape[1] % BLOCK == 0:
+        if format and shrinks(weight.format, format) and weight.shape[1] % BLOCK == 0:
             weight = weight.converted(format)
         return weight if weight.format in device.formats else weight.converted("f32")
 
@@ -75,6 +76,11 @@ def lower(graph: Graph, device: Device, quantize: Format | None = None) -> Graph
         return substitute(op, Weight, partial(convert, format=format))
 
     return rewrite(_lower_ops(graph, CORE | {Sample, *device.ops}), convert_weights)
+
+
+def shrinks(format: Format, to: Format) -> bool:
+    """Rounding to a format that is no smaller would only add error."""
+    return BLOCKS[to].bytes / BLOCKS[to].values < BLOCKS[format].bytes / BLOCKS[format].values
 
 
 def with_spaces(model: Model, prefix: str = "", **changes: Any) -> Model:

@@ -3,11 +3,23 @@
 from functools import cache, partial
 
 from runtime_host.models import load_model
-from runtime_host.spec import PAGE_TOKENS, SPARE_SEQUENCES, Artifact, Device, Engine, EngineInfo, Graph, Linear, Options
+from runtime_host.spec import (
+    PAGE_TOKENS,
+    SPARE_SEQUENCES,
+    Artifact,
+    Device,
+    Engine,
+    EngineInfo,
+    Graph,
+    KVSpace,
+    Linear,
+    LoadError,
+    Options,
+)
 
 from .engine import Executor
 from .identity import graph_digest, host_digest
-from .lowering import compile_graph, lower, with_spaces
+from .lowering import compile_graph, lower, shrinks, with_spaces
 from .sizing import divide
 from .spaces import Spaces
 from .stages import Stages
@@ -29,6 +41,10 @@ def open_engine(device: Device, artifact: Artifact, options: Options) -> Engine:
 
 def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
     model = load_model(artifact.path, options.context)
+    if options.quantize and options.quantize != model.precision and not shrinks(model.precision, options.quantize):
+        raise LoadError(
+            f"The model is already in {model.precision}, which --quantize {options.quantize} cannot shrink."
+        )
     if options.kv_cache:
         model = with_spaces(model, format=options.kv_cache)
     lanes = options.max_lanes or LANES
@@ -43,8 +59,9 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
     spaces = Spaces(device, sizes, pages, lanes + SPARE_SEQUENCES)
     precision = options.quantize or model.precision
     features = ("seeds", "state", "strategies", "grammars", "logprobs", "prompt_logprobs", "logit_bias", "penalties")
+    kv = "+".join(sorted({space.format for space in model.spaces if isinstance(space, KVSpace)}))
     info = EngineInfo(
-        arithmetic_id=f"{device.arithmetic_id}/{host_digest()}/{precision}/kv-{options.kv_cache or model.precision}",
+        arithmetic_id=f"{device.arithmetic_id}/{host_digest()}/{precision}/kv-{kv}",
         capabilities={"exact": device.exact, **dict.fromkeys(features, True)},
         vocabulary=model.vocabulary,
         context=min(model.context, pages * PAGE_TOKENS),

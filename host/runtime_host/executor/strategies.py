@@ -1,11 +1,23 @@
 """Loads the strategies that the executor knows."""
 
 import math
+from typing import cast
 
 from runtime_host.models import Model, load_model
-from runtime_host.spec import Artifact, Device, EngineInfo, Linear, LoadError, RecurrentSpace, Strategy
+from runtime_host.spec import (
+    Artifact,
+    Device,
+    EngineInfo,
+    Format,
+    Linear,
+    LoadError,
+    Program,
+    RecurrentSpace,
+    Strategy,
+    Weight,
+)
 
-from .lowering import compile_graph, with_spaces
+from .lowering import compile_graph, lower, shrinks, with_spaces
 from .speculation import Drafter, Speculator
 
 MOST_AUTO_WEIGHTS = 400_000_000
@@ -13,25 +25,36 @@ MOST_AUTO_WEIGHTS = 400_000_000
 
 
 def load_strategy(device: Device, model: Model, info: EngineInfo, strategy: Strategy) -> Speculator:
+    precision = cast(Format, info.precision)
     match strategy:
         case Strategy("auto", None):
             weights = sum(math.prod(op.weight.shape) for op in model.decoder.ops if isinstance(op, Linear))
-            pays = "q4_0" in device.formats and info.precision != "q4_0" and weights <= MOST_AUTO_WEIGHTS
+            large = not shrinks("q8_0", precision)  # Below that, a draft costs nearly as much as a step.
+            pays = "q4_0" in device.formats and large and weights <= MOST_AUTO_WEIGHTS
             return load_strategy(device, model, info, Strategy("self_draft" if pays else "prompt_lookup"))
         case Strategy("prompt_lookup", None):
             return Speculator(strategy.name)
         case Strategy("self_draft", None):
-            return Speculator(strategy.name, _self_draft(device, model, info))
+            if "q4_0" not in device.formats or not shrinks(precision, "q4_0"):
+                raise LoadError(
+                    "A model drafts for itself in q4_0, so it must run in a larger format on a backend with q4_0."
+                )
+            return Speculator(
+                strategy.name, Drafter(_compile(device, model, info, "q4_0"), (), info.tick_rows, info.context)
+            )
         case Strategy("draft_model", Artifact() as artifact):
             return Speculator(strategy.name, _draft_model(device, info, artifact))
     raise LoadError(f"Unknown strategy {strategy.name!r}, or its draft model is missing or not wanted.")
 
 
-def _self_draft(device: Device, model: Model, info: EngineInfo) -> Drafter:
-    if "q4_0" not in device.formats or info.precision == "q4_0":
-        raise LoadError("A model drafts for itself in q4_0, so it must run in a larger format on a backend with q4_0.")
-    program = compile_graph(model.sampler, device, info.tick_rows, info.max_lanes, "q4_0")
-    return Drafter(program, (), info.tick_rows, info.context)
+def _compile(device: Device, model: Model, info: EngineInfo, format: Format | None) -> Program:
+    graph = lower(model.sampler, device, format)
+    size = sum(weight.size for weight in {x for op in graph.ops for x in vars(op).values() if isinstance(x, Weight)})
+    if size > (free := device.free_bytes()):
+        raise LoadError(
+            f"The draft's weights need {size >> 20:,} MiB, and {free >> 20:,} are free. Try --draft lookup."
+        )
+    return compile_graph(graph, device, info.tick_rows, info.max_lanes)
 
 
 def _draft_model(device: Device, info: EngineInfo, artifact: Artifact) -> Drafter:
@@ -45,9 +68,7 @@ def _draft_model(device: Device, info: EngineInfo, artifact: Artifact) -> Drafte
         raise LoadError("A draft model cannot have recurrent layers. Try --draft self or --draft lookup.")
     model = with_spaces(model, f"{artifact.path}:", window=None)
     # A draft's precision changes no output, so it runs in the format that drafts fastest while it still agrees.
-    program = compile_graph(
-        model.sampler, device, info.tick_rows, info.max_lanes, "q8_0" if "q8_0" in device.formats else None
-    )
+    program = _compile(device, model, info, "q8_0" if "q8_0" in device.formats else None)
     fitting = device.free_bytes() // (info.page_bytes + sum(map(device.page_bytes, model.spaces)))
     if fitting < info.pages:
         raise LoadError(f"With the draft model, free memory holds at most --kv-tokens {fitting * info.page_tokens}.")
