@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from runtime_host.spec import (
     Attend,
     CausalConv,
     Embed,
+    Experts,
     Floats,
     Format,
     Gated,
@@ -55,9 +56,24 @@ class Model:
     """The residual stream as it enters each layer."""
 
     @property
+    def weights(self) -> int:
+        """How many values a copy of it holds: those of every expert and every table of tokens too."""
+        tables = {op.table for op in self.decoder.ops if isinstance(op, Embed)}
+        return sum(math.prod(weight.shape) for weight in tables | {weight for _, weight, _ in products(self.decoder)})
+
+    @property
     def sampler(self) -> Graph:
         """The decoder, drawing tokens in place of giving logits."""
         return Graph({}, (Sample(self.decoder.outputs["logits"]),))
+
+
+def products(graph: Graph) -> Iterator[tuple[Op, Weight, float]]:
+    """Each matrix that an op multiplies by, and the share of it that one row needs."""
+    for op in graph.ops:
+        if isinstance(op, Linear):
+            yield op, op.weight, 1.0
+        elif isinstance(op, Experts):
+            yield from ((op, weight, op.count / op.shares.width) for weight in (op.gate, op.up, op.down))
 
 
 @dataclass

@@ -6,26 +6,31 @@ work on a row while it is in the cache. A Llama layer comes to ten phases.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import singledispatchmethod
 from itertools import chain
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime_host import spec
-from runtime_host.spec import BLOCK, Batch, Floats, Graph, Op
+from runtime_host.spec import BLOCK, Batch, Floats, Graph, Op, Weight
 
 from .buffers import Buffer, Buffers
 from .draws import Draws
 from .feed import SPARE_SLOTS, Feed
 from .forms import blocks_for, form_for
+from .jit.code import LINE, WORD
 from .jit.compiler import Kernel
+from .kernels import experts
 from .kernels import rows as row_kernels
 from .kernels.attention import Attention
 from .kernels.driver import Call, Phase, Recurrence
 from .kernels.heads import Keep
 from .kernels.linear import Encode, Lookup, Product
 from .kernels.partials import Merge, Partials
+from .kernels.recurrent import Delta, Filter, Walk
 from .kernels.rows import Elementwise, Rows
 from .kernels.sampler import Sampler
 from .kernels.squeezing import PLAIN_BYTES
@@ -99,8 +104,13 @@ class Builder:
     def _call(self, kernel: Kernel, arguments: Iterable[int]) -> Call:
         return Call(self._shop.compiler.address(kernel), self._records.words(arguments))
 
+    def _counts(self, op: Op) -> tuple[int, int]:
+        """The addresses of the number of the op's rows, and of whether there are any."""
+        counts = self._feed.counts
+        return (counts.picks, counts.any_picks) if op.picked else (counts.rows, counts.any_rows)
+
     def _by_row(self, op: Op, kernel: Kernel, *operands: Rows | int) -> None:
-        count = self._feed.counts.picks if op.picked else self._feed.counts.rows
+        count, _ = self._counts(op)
         if not (self.stages and self.stages[-1].by_row and self.stages[-1].count == count):
             self.stages.append(Stage(count, by_row=True))
         records = (operand if isinstance(operand, Rows) else Rows(operand) for operand in operands)
@@ -136,9 +146,7 @@ class Builder:
         siblings, form = self._siblings[op.x, format], form_for(self._shop.isa, format)
         height = max(feed.most_rows, feed.most_picks) + form.tile_rows
         encoded = self._between_phases("encoded", height * blocks * form.row_bytes)
-        rows, any_rows = (
-            (feed.counts.picks, feed.counts.any_picks) if op.picked else (feed.counts.rows, feed.counts.any_rows)
-        )
+        rows, any_rows = self._counts(op)
         self._by_row(op, Encode(format, op.x.width), encoded, self._at(op.x), rows)
         panels = np.cumsum([0, *(blocks_for(sibling.width) for sibling in siblings)]).tolist()
         out = self._buffers.take(panels[-1] * BLOCK, op.picked, sum(self._readers[sibling] for sibling in siblings))
@@ -166,12 +174,19 @@ class Builder:
 
     @_add.register
     def _(self, op: spec.Take) -> None:
+        if len(op.parts) == 1 and op.parts[0] in self._homes and (np.diff(op.columns) == 1).all():
+            buffer, column = self._homes[op.parts[0]]
+            buffer.readers += self._readers[op]
+            self._homes[op] = buffer, column + int(op.columns[0])
+            return
         out, start = self._new(op), 0
         for part in op.parts:
-            targets = np.flatnonzero((op.columns >= start) & (op.columns < start + part.width))
+            targets = np.flatnonzero((op.columns >= start) & (op.columns < start + part.width)).astype(np.int32)
+            kernel = row_kernels.Gather.widest(targets, op.columns[targets])
+            targets = targets[:: kernel.lanes]
             moves = self._arena.array(2 * len(targets), np.int32)
             moves[0::2], moves[1::2] = targets, op.columns[targets] - start
-            self._by_row(op, row_kernels.Gather(), out, self._at(part), len(targets), address(moves))
+            self._by_row(op, kernel, out, self._at(part), len(targets), address(moves))
             start += part.width
 
     @_add.register
@@ -183,6 +198,12 @@ class Builder:
         size = op.weight.shape[0]
         kernel = row_kernels.Normalise(op.width // size, size, op.epsilon)
         self._by_row(op, kernel, self._new(op), self._at(op.x), self._shop.matrices.vector(op.weight, size))
+
+    @_add.register
+    def _(self, op: spec.Angles) -> None:
+        kernel = row_kernels.Turns(op.width // 2, op.amplitude)
+        frequencies = self._shop.matrices.vector(op.frequencies, kernel.half)
+        self._by_row(op, kernel, self._new(op), frequencies, self._feed.positions())
 
     @_add.register
     def _(self, op: spec.Rope) -> None:
@@ -230,7 +251,78 @@ class Builder:
         self.stages.append(Stage(feed.counts.any_rows, 1, [self._call(Recurrence(), Recurrence.Arguments(*arguments))]))
 
     @_add.register
+    def _(self, op: spec.CausalConv) -> None:
+        kernel, by_tap = Filter(*op.weight.shape), Weight.of(op.weight.name, op.weight.floats().T.ravel())
+        self._recur(op, kernel, kernel.parts, self._at(op.x), Rows(self._shop.matrices.vector(by_tap, *by_tap.shape)))
+
+    @_add.register
+    def _(self, op: spec.GatedDelta) -> None:
+        heads = op.rate.width
+        kernel = Delta(op.key_size, op.width // heads, heads * op.key_size // op.keys.width)
+        self._recur(op, kernel, heads, *map(self._at, op.sources))
+
+    def _recur(self, op: spec.CausalConv | spec.GatedDelta, kernel: Kernel, parts: int, *operands: Rows) -> None:
+        pool, feed = self._shop.pool(op.space), self._feed
+        walk = Walk(feed.counts.segments, feed.spans().address, feed.trail(pool).address, op.layer * pool.layer_bytes)
+        call = self._call(kernel, chain(walk, self._new(op), *operands))
+        self.stages.append(Stage(feed.counts.segments, parts, [call]))
+
+    @_add.register
+    def _(self, op: spec.Route) -> None:
+        self._by_row(op, experts.Choice(op.width, op.count, op.normalise), self._new(op), self._at(op.logits))
+
+    @_add.register
+    def _(self, op: spec.Experts) -> None:
+        shop, number, weights = self._shop, op.shares.width, (op.gate, op.up, op.down)
+        forms, (rows, any_rows) = [form_for(shop.isa, weight.format) for weight in weights], self._counts(op)
+        most = self._feed.most_picks if op.picked else self._feed.most_rows
+        assign = experts.Assign(number, op.count, max(form.tile_rows for form in forms))
+        slots, stride = most * op.count + number * assign.spare, blocks_for(op.width) * BLOCK * 4 + LINE
+        visits = Rows(
+            self._between_phases("visits", most * experts.visit_bytes(op.count)), experts.visit_bytes(op.count)
+        )
+        groups = self._between_phases("groups", number * len(experts.Group._fields) * WORD)
+        busy, results = (
+            self._between_phases("busy", (1 + number) * WORD),
+            self._between_phases("results", slots * stride),
+        )
+        matrices = []
+        for weight, form, role in zip(weights, forms, ("outer", "outer", "inner"), strict=True):
+            blocks = blocks_for(weight.shape[1])
+            encoded = self._between_phases(f"{role} slots in {weight.format}", slots * blocks * form.row_bytes)
+            table = shop.matrices.packed(_in_whole_panels(weight, number))
+            matrices.append(experts.Matrix(shop.compiler.address(Product(weight.format)), table, encoded))
+        products = blocks_for(max(op.width, op.inner)) * PLAIN_BYTES
+        self.scratch_bytes = max(self.scratch_bytes, products + (most + assign.spare) * 2 * BLOCK * 4)
+
+        arguments = assign.Arguments._make((rows, *self._at(op.shares), visits.address, groups, busy))
+        self.stages.append(Stage(any_rows, 1, [self._call(assign, arguments)]))
+        for format, encoded in {op.gate.format: matrices[0].encoded, op.up.format: matrices[1].encoded}.items():
+            self._by_row(op, experts.Spread(format, op.width, op.count), encoded, self._at(op.x), visits)
+        widen = experts.Widen(op.function, tuple(weight.format for weight in weights), op.width, op.inner)
+        call = self._call(widen, chain(widen.Arguments(busy, products), *matrices))
+        self.stages.append(Stage(busy, blocks_for(op.inner), [call]))
+        narrow = experts.Narrow(op.down.format, op.width, op.inner)
+        call = self._call(narrow, chain(narrow.Arguments(busy, results, stride), matrices[2]))
+        self.stages.append(Stage(busy, blocks_for(op.width), [call]))
+        self._by_row(
+            op, experts.Combine(op.width, op.count), self._new(op), self._at(op.shares), visits, results, stride
+        )
+
+    @_add.register
     def _(self, op: spec.Sample) -> None:
         kernel, self.draws = Sampler(op.logits.width), Draws(self._feed, self._arena, op.logits.width)
         self.scratch_bytes = max(self.scratch_bytes, kernel.scratch_bytes())
         self._by_row(op, kernel, self.draws.answers, self._at(op.logits), self.draws.questions)
+
+
+def _in_whole_panels(weight: Weight, number: int) -> Weight:
+    """`number` matrices, one below another, with rows of zeros after each so that the next begins a panel."""
+    rows, columns = weight.shape[0] // number, weight.shape[1]
+
+    def read() -> NDArray[Any]:
+        each = np.pad(weight.read().reshape(number, rows, -1), ((0, 0), (0, -rows % BLOCK), (0, 0)))
+        return each.reshape(-1, each.shape[2])
+
+    shape = number * blocks_for(rows) * BLOCK, columns
+    return replace(weight, shape=shape, read=read, identity=None) if rows % BLOCK else weight

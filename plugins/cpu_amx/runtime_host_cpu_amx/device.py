@@ -3,14 +3,19 @@
 from runtime_host.spec import (
     BLOCKS,
     Activation,
+    Angles,
     Capability,
+    CausalConv,
+    Experts,
     Format,
     Gated,
+    GatedDelta,
     Graph,
     Op,
     Program,
     RMSNorm,
     Rope,
+    Route,
     Sample,
     StateSpace,
     available_bytes,
@@ -25,7 +30,9 @@ from .workshop import Workshop
 
 class CpuDevice:
     exact: Capability = True
-    ops: frozenset[type[Op]] = frozenset({RMSNorm, Rope, Activation, Gated, Sample})
+    ops: frozenset[type[Op]] = frozenset(
+        {RMSNorm, Angles, Rope, Activation, Gated, CausalConv, GatedDelta, Route, Experts, Sample}
+    )
     formats: frozenset[Format] = frozenset(BLOCKS)
 
     def __init__(self, threads: int | None = None, isa: Isa | None = None) -> None:

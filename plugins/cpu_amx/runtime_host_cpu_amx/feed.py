@@ -1,7 +1,7 @@
 """Writes each Batch where a program's kernels read it. Only what the program has asked for is written."""
 
 from collections.abc import Callable, Hashable, Sequence
-from itertools import pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from runtime_host.spec import PAGE_TOKENS, Attend, Batch
 from .jit.code import WORD
 from .kernels.attention import ITEM_ROWS, SPAN, SPAN_PAGES, Item
 from .kernels.driver import Hop
+from .kernels.recurrent import Span
 from .kernels.rows import Rows
 from .memory import Arena, address
 from .pools import Pool
@@ -24,6 +25,7 @@ class Counts(NamedTuple):
     picks: int
     any_rows: int
     any_picks: int
+    segments: int
 
 
 class AttentionPlan(NamedTuple):
@@ -48,7 +50,7 @@ class Feed:
         rows, picks = sum(segment.rows for segment in batch.segments), len(batch.picks)
         if rows > self.most_rows or picks > self.most_picks:
             raise ValueError(f"{rows} rows and {picks} picks are more than this program was compiled for")
-        self._counts[:] = counts = Counts(rows, picks, rows > 0, picks > 0)
+        self._counts[:] = counts = Counts(rows, picks, rows > 0, picks > 0, len(batch.segments))
         for writer in self.writers:
             writer(batch)
         return counts
@@ -74,6 +76,14 @@ class Feed:
 
     def positions(self) -> Rows:
         return self.table("positions", 1, lambda b: [at + n for at, rows, _ in b.segments for n in range(rows)])
+
+    def spans(self) -> Rows:
+        """For each segment, a Span."""
+
+        def content(batch: Batch) -> list[int]:
+            return list(chain(*pairwise(accumulate((segment.rows for segment in batch.segments), initial=0))))
+
+        return self.table("spans", len(Span._fields), content)
 
     def places(self, pool: Pool) -> Rows:
         """For each row, the address of its page and its token in the page."""

@@ -1,4 +1,4 @@
-"""Exponentials and logarithms from plain arithmetic, so that they vectorise and no system library decides a bit."""
+"""Elementary functions from plain arithmetic, so that they vectorise and no system library decides a bit."""
 
 import math
 from collections.abc import Sequence
@@ -37,6 +37,14 @@ def log(k: Code, x: Value) -> Value:
     z = (mantissa - 1.0) / (mantissa + 1.0)
     result = k.fma(exponent.to(F32), math.log(2), z * _polynomial(k, z * z, [2 / n for n in (1, 3, 5, 7, 9)]))
     return ((x > 0.0) & (x < math.inf)).where(result, x.equals(0.0).where(x.like(-math.inf), k.overloaded("sqrt", x)))
+
+
+def cos_sin(k: Code, x: Value) -> tuple[Value, Value]:
+    """Of a float64, from their series over the nearest turn. Within 1e-9 up to a million radians."""
+    turns, rounder = x * (1 / math.tau), 1.5 * 2**52
+    x = (turns - ((turns + rounder) - rounder)) * math.tau
+    even, odd = ([(-1) ** n / math.factorial(2 * n + first) for n in range(12)] for first in range(2))
+    return _polynomial(k, x * x, even), _polynomial(k, x * x, odd) * x
 
 
 def _polynomial(k: Code, x: Value, coefficients: Sequence[float]) -> Value:

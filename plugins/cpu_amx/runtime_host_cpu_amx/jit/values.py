@@ -10,7 +10,7 @@ from llvmlite import ir
 
 Type = Any
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -24,7 +24,7 @@ BF16 = _BFloat()
 
 
 def bits(element: Type) -> int:
-    return int(element.width) if isinstance(element, ir.IntType) else 32 if element == F32 else 16
+    return int(element.width) if isinstance(element, ir.IntType) else {"float": 32, "double": 64}.get(str(element), 16)
 
 
 def shaped(element: Type, lanes: int | None) -> Type:

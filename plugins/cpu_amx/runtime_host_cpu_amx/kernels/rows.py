@@ -7,14 +7,17 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
+from itertools import product
 from operator import mul
 from typing import NamedTuple
 
-from runtime_host.spec import BLOCK, ERFC_SCALE, ERFC_TERMS, GELU_TANH
+import numpy as np
+
+from runtime_host.spec import BLOCK, ERFC_SCALE, ERFC_TERMS, GELU_TANH, Ints
 
 from ..jit.code import Code, Word
-from ..jit.maths import LOG2_E, exp, exp2, log
-from ..jit.values import F32, I32, I64, Number, Value
+from ..jit.maths import LOG2_E, cos_sin, exp, exp2, log
+from ..jit.values import F32, F64, I32, I64, Number, Value
 
 
 class Rows(NamedTuple):
@@ -104,13 +107,29 @@ class Fold:
 
 @dataclass(frozen=True)
 class Gather:
-    """On (out, x, count, moves): each move is an int32 column of `out`, then the column of `x` that goes there."""
+    """On (out, x, count, moves): each move is an int32 column of `out`, then the column of `x` that goes there.
+
+    A move fills `lanes` columns: with as many of `x` if `step` is 1, and with just that one if it is 0.
+    """
+
+    lanes: int
+    step: int
+
+    @classmethod
+    def widest(cls, targets: Ints, sources: Ints) -> "Gather":
+        """The one that needs the fewest moves to put each of `sources` at its target."""
+        for lanes, step in product((BLOCK, BLOCK // 4), (1, 0)):
+            if len(targets) % lanes == 0:
+                target_steps, steps = (np.diff(each.reshape(-1, lanes)) for each in (targets, sources))
+                if (target_steps == 1).all() and (steps == step).all():
+                    return cls(lanes, step)
+        return cls(1, 0)
 
     def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
         out, x, count, moves = operands(k, arguments, row, 4)
         for move in k.range(moves, moves + count * 8, 8):
             target, source = (k.load(I32, move + offset).to(I64) for offset in (0, 4))
-            k.store(k.load(F32, x + source * 4), out + target * 4)
+            k.store(k.load(F32, x + source * 4, self.lanes if self.step else None).splat(self.lanes), out + target * 4)
 
 
 @dataclass(frozen=True)
@@ -143,6 +162,21 @@ class Normalise:
             for column, lanes in k.blocks(self.size):
                 values = k.load(F32, x + (start + column) * 4, lanes) * scale
                 k.store(values * k.load(F32, weight + column * 4, lanes), out + (start + column) * 4)
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Angles, on (out, frequencies, position)."""
+
+    half: int
+    amplitude: float
+
+    def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
+        out, frequencies, position = operands(k, arguments, row, 3)
+        for column, lanes in k.blocks(self.half):
+            angles = k.load(F32, frequencies + column * 4, lanes) * k.load(I64, position).to(F32)
+            for side, values in enumerate(cos_sin(k, angles.to(F64))):
+                k.store((values * self.amplitude).to(F32), out + (column + side * self.half) * 4)
 
 
 @dataclass(frozen=True)
