@@ -19,6 +19,8 @@ SETUPS = {
     "q8_0": ("qwen3", "bfloat16", "q8_0", {}),
     "q4_0": ("qwen2", "bfloat16", "q4_0", {}),
     "f16-window": ("mistral", "float16", None, {"sliding_window": 70}),
+    "recurrent": ("qwen3_5_text", "bfloat16", None, {}),
+    "ring": ("gemma4_text", "bfloat16", None, {"sliding_window": 50}),
     "q8_0-kv": ("llama", "bfloat16", None, {"head_dim": 32}),
     "f32": ("llama", "float32", None, {"head_dim": 24, "num_attention_heads": 6, "hidden_size": 72}),
 }
@@ -65,7 +67,8 @@ def engines(request, tmp_path_factory):
         for threads, options in ((1, {}), (3, {"kv_tokens": 8192}), (2, {"kv_tokens": CONTEXT}))
     ]
     assert all(compile_grammars(engine) == HANDLES for engine in opened)
-    strategies = [Strategy("prompt_lookup"), Strategy("draft_model", Artifact(folder))]
+    strategies = [Strategy("prompt_lookup")]
+    strategies += [Strategy("draft_model", Artifact(folder))] * (request.param != "recurrent")
     strategies += [Strategy("self_draft")] * (quantize != "q4_0")
     slots = [roomy.strategy_register(strategy).slot for strategy in strategies]
     tight.strategy_register(Strategy("prompt_lookup"))

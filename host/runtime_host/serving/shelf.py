@@ -2,15 +2,13 @@
 
 import logging
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from runtime_host.spec import SPARE_DISK_BYTES, LoadError
+from runtime_host.spec import LoadError, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +23,8 @@ class Shelf:
         self._seen = 0
         self._warned = False
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            folder.chmod(0o700)
             self._make_room(0)
+            folder.chmod(0o700)
         except OSError as error:
             raise LoadError(f"Cannot use {folder} for --cache-disk: {error.strerror}.") from error
         self._thread = ThreadPoolExecutor(1)
@@ -57,12 +54,7 @@ class Shelf:
     def _write(self, name: str, content: bytes) -> bool:
         try:
             self._make_room(len(content))
-            if shutil.disk_usage(self.folder).free < len(content) + SPARE_DISK_BYTES:
-                raise OSError(0, "the disk is nearly full")
-            with tempfile.NamedTemporaryFile(dir=self.folder) as file:  # Closing removes it, if it has not been moved.
-                file.write(content)
-                file.flush()
-                Path(file.name).replace(self.folder / name)
+            write_whole(self.folder / name, content)
             self._sizes[name], self._seen = len(content), self.folder.stat().st_mtime_ns
             return True
         except OSError as error:
@@ -83,6 +75,7 @@ class Shelf:
         return self._sizes.pop(name, 0)
 
     def _make_room(self, size: int) -> None:
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)  # The user may clear the cache at any time.
         if self._seen != self.folder.stat().st_mtime_ns:  # Another process has changed it.
             files = []
             for entry in os.scandir(self.folder):

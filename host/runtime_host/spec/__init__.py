@@ -2,7 +2,7 @@
 
 from .artifact import GRAPH_CLASSES, Artifact
 from .backend import SPEC_VERSION, Backend, DeviceBackend, EngineBackend, Options, Plugin, Target
-from .cache import SPARE_DISK_BYTES, cache_folder, cache_load, cache_save
+from .cache import cache_folder, cache_load, cache_save, write_whole
 from .core import CORE, Attend, Embed, Graph, Input, Linear, Map, Op, Operand, Pick, Reduce, Scan, Store, Take
 from .device import Batch, Device, Extent, Program, Result, Segment
 from .engine import SEED_LEASE_TICKS, Capability, Engine, EngineInfo, GrammarError, Memory
@@ -66,7 +66,6 @@ __all__ = [
     "PAGE_TOKENS",
     "PROJECT",
     "SEED_LEASE_TICKS",
-    "SPARE_DISK_BYTES",
     "SPARE_SEQUENCES",
     "SPEC_VERSION",
     "Activation",
@@ -164,4 +163,5 @@ __all__ = [
     "pages_for",
     "progress",
     "repeat",
+    "write_whole",
 ]

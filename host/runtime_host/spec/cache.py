@@ -4,6 +4,7 @@ A file is a version tag, a checksum and the content. It appears whole or not at 
 One that is damaged or of another version counts as absent, and a cache that cannot be written is done without.
 """
 
+import errno
 import os
 import shutil
 import tempfile
@@ -17,7 +18,7 @@ import xxhash
 
 _TAG = b"RHCACHE1"
 _HEADER = len(_TAG) + xxhash.xxh3_128().digest_size
-SPARE_DISK_BYTES = 2 << 30
+_SPARE_BYTES = 2 << 30
 """The cache never takes the last of a disk."""
 _UNUSED_SECONDS = 30 * 24 * 3600
 
@@ -45,12 +46,20 @@ def cache_save(kind: str, key: str, content: bytes | memoryview) -> None:
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         _prune(path.parent)
-        if shutil.disk_usage(path.parent).free < len(content) + SPARE_DISK_BYTES:
-            return
-        with tempfile.NamedTemporaryFile(dir=path.parent) as file:  # Closing removes it, if it has not been moved.
-            file.writelines((_TAG, xxhash.xxh3_128_digest(content), content))
-            file.flush()
-            Path(file.name).replace(path)
+        write_whole(path, _TAG, xxhash.xxh3_128_digest(content), content)
+
+
+def write_whole(path: Path, *parts: bytes | memoryview) -> None:
+    """Write a file that appears whole or not at all, and that only the user can read. Raises OSError."""
+    if shutil.disk_usage(path.parent).free < sum(map(len, parts)) + _SPARE_BYTES:
+        raise OSError(errno.ENOSPC, "The disk is nearly full")
+    descriptor, name = tempfile.mkstemp(dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.writelines(parts)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)
 
 
 def _path(kind: str, key: str) -> Path:
