@@ -18,7 +18,7 @@ from runtime_host.executor.lowering import compile_graph
 from runtime_host.models import ARCHITECTURES
 from runtime_host.models.checkpoint import Checkpoint
 from runtime_host.models.decoder import products
-from runtime_host.spec import PAGE_TOKENS, Batch, Extent, KVSpace, Segment, Weight, encode
+from runtime_host.spec import PAGE_TOKENS, Batch, Extent, KVSpace, Linear, Segment, Weight, encode
 from runtime_host_cpu_amx.device import CpuDevice
 
 VOCABULARY, CHUNK, PROMPT, STEPS, ROUNDS = 4096, 256, 512, 32, 3
@@ -66,6 +66,9 @@ class RandomCheckpoint(Checkpoint):
             return Weight.of(name, self._random.uniform(0.2, 0.6, shape))
         rows, source = self._random.integers(1024, size=shape[:-1]), stock(shape[-1], self._format)
         return Weight(name, shape, self._format, lambda: source[rows])
+
+    def product(self, x, name, width):
+        return Linear(x, self.weight(name, width, x.width))
 
 
 def describe(name, format):
