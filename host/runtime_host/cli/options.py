@@ -47,6 +47,7 @@ MODEL_FLAGS: dict[str, dict[str, Any]] = {
     "--kv-tokens": {**COUNT, "help": "The size of the KV pool. By default, from free memory."},
     "--cache-disk": {"type": size, "help": "Keep cached prompts on disk, up to a size such as 20GB. By default, none."},
     "--max-lanes": {**COUNT, "help": "The most replies generated at once."},
+    "--delegate": {"type": click.Choice(["cpu", "gpu", "npu"]), "help": "Where to run a .litertlm file."},
     "--threads": {**COUNT, "help": "Compute threads. By default, the cores that this process may use."},
 }
 

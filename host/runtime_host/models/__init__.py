@@ -11,6 +11,7 @@ from . import gemma3, gemma4, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_5_moe
 from .checkpoint import Checkpoint, read_json
 from .decoder import Model
 from .gguf import read_gguf
+from .mlx_files import read_mlx
 from .shards import read_shards
 
 __all__ = ["ARCHITECTURES", "Model", "load_model"]
@@ -38,6 +39,8 @@ ARCHITECTURES = {
 class Identity(BaseModel, extra="allow"):
     model_type: str
     quantization_config: dict[str, object] | None = None
+    quantization: dict[str, object] | None = None
+    """mlx-lm's."""
 
 
 def load_model(path: Path, context: int | None = None) -> Model:
@@ -52,6 +55,8 @@ def _read_folder(folder: Path) -> Checkpoint:
     identity = read_json(folder / "config.json", Identity)
     if identity.model_type not in ARCHITECTURES:
         raise LoadError(f"unknown architecture {identity.model_type!r}; the known ones are {', '.join(ARCHITECTURES)}")
+    if identity.quantization:
+        return read_mlx(identity.model_dump(), read_shards(folder))
     if identity.quantization_config:
         method = identity.quantization_config.get("quant_method", "unnamed")
         raise LoadError(f"quantization_config ({method!r}) is not supported; use the model's unquantised checkpoint")

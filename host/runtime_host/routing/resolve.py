@@ -51,7 +51,15 @@ def resolve(model: str) -> Artifact:
     if not (path / "config.json").is_file():
         hint = "".join(f" To run a GGUF, name the file, such as {file}." for file in sorted(path.glob("*.gguf"))[:1])
         raise LoadError(f"{model} is not a model: it has no config.json.{hint}")
-    return Artifact(path.absolute())
+    return Artifact(path.absolute(), _folder_class(path))
+
+
+def _folder_class(folder: Path) -> str:
+    """mlx-lm marks the folders that it has quantised. Whatever loads a damaged config.json says what is wrong."""
+    with suppress(OSError, ValueError, AttributeError):
+        if json.loads((folder / "config.json").read_bytes()).get("quantization"):
+            return "mlx"
+    return "safetensors"
 
 
 def _fetch(model: str) -> Path:

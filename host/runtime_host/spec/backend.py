@@ -1,6 +1,6 @@
 """Backend: what a plugin registers, through the entry-point group `runtime_host`."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -34,14 +34,16 @@ class Options:
     """Whether the next step is prepared while this one runs."""
     device_constraint: str | None = None
     """The one GPU to run on: its UUID, or its index."""
+    delegate: Literal["cpu", "gpu", "npu"] | None = None
+    """Where a runtime that brings its own graph is to run it."""
 
     def __post_init__(self) -> None:
         if self.mem_fraction_static is not None and not 0 < self.mem_fraction_static <= 1:
             raise LoadError(f"mem_fraction_static must be above 0 and at most 1, not {self.mem_fraction_static}.")
 
     def refuse_gpu_options(self, backend: str, *honoured: str) -> None:
-        """Raise LoadError if one of the last four fields asks for something, unless it is among `honoured`."""
-        for name in ("mem_fraction_static", "cuda_graph", "overlap_schedule", "device_constraint"):
+        """Raise LoadError if one of the last five fields asks for something, unless it is among `honoured`."""
+        for name in ("mem_fraction_static", "cuda_graph", "overlap_schedule", "device_constraint", "delegate"):
             if name not in honoured and (value := getattr(self, name)):
                 raise LoadError(f"The backend {backend} cannot honour {name}={value!r}.")
 
@@ -79,7 +81,10 @@ class BaseBackend(Protocol):
 
 @runtime_checkable
 class DeviceBackend(BaseBackend, Protocol):
-    """The short way. It reads all of GRAPH_CLASSES, and the host verifies its Device and makes an Engine of it."""
+    """The short way. It reads all of GRAPH_CLASSES, and the host verifies its Device and makes an Engine of it.
+
+    The host makes Graphs of the class "mlx" too. A backend with MLX's formats names it in `runtime_classes`.
+    """
 
     def targets(self, options: Options) -> Sequence[Target]:
         """What it can run on here, the best first, or raise LoadError. One that fails gives way to the next.
@@ -97,6 +102,13 @@ class EngineBackend(BaseBackend, Protocol):
 
     def open(self, artifact: Artifact, options: Options) -> Engine:
         """Load a model, or raise LoadError. It is called in the model's own worker process."""
+
+    def text_files(self, artifact: Artifact) -> Mapping[str, bytes]:
+        """Needed for a single file that holds its own tokenizer: what a transformers folder would have, by name.
+
+        That is tokenizer.json or tokenizer.model, tokenizer_config.json with the chat template, and
+        generation_config.json. It is called after `open`, in the same process.
+        """
 
 
 Backend = DeviceBackend | EngineBackend

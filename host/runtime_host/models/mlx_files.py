@@ -1,5 +1,6 @@
-"""Reads the matrices that mlx-lm has quantised. It stores each as three tensors: its codes, scales and biases."""
+"""Reads the folders that mlx-lm has quantised."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -9,7 +10,11 @@ from pydantic import BaseModel
 
 from runtime_host.spec import FLOAT_TYPES, LoadError
 
-from .checkpoint import Tensor, validate
+from .checkpoint import Checkpoint, Tensor, validate
+
+STACKED = re.compile(r"(?:switch_mlp|experts\.switch_glu)\.(\w+)\.weight$")
+SHIFTED = re.compile(r"(_layernorm|model\.norm|[qk]_norm)\.weight$")
+"""Qwen3.5 scales by 1 plus these. mlx-lm stores the sum."""
 
 
 class Grouping(BaseModel):
@@ -18,8 +23,28 @@ class Grouping(BaseModel):
     group_size: Literal[32, 64, 128]
 
 
-def join_groups(tensors: Mapping[str, Tensor], quantization: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The tensors, with each three made one. `quantization` is config.json's, where a matrix may have its own entry."""
+def read_mlx(fields: Mapping[str, Any], stored: Mapping[str, Tensor]) -> Checkpoint:
+    tensors = {}
+    for name, tensor in _join_groups(stored, fields["quantization"]).items():
+        if fields["model_type"].startswith("qwen3_5"):
+            tensor = _as_published(name, tensor)
+        tensors[STACKED.sub(r"experts.\1", name)] = tensor
+    return Checkpoint(fields, tensors, quantised=True)
+
+
+def _as_published(name: str, tensor: Tensor) -> Tensor:
+    if name.endswith("conv1d.weight") and tensor.shape[2:] == (1,):
+        shape = tensor.shape[0], 1, tensor.shape[1]
+        return tensor._replace(shape=shape, read=lambda: tensor.read().reshape(shape))
+    if SHIFTED.search(name) and tensor.dtype in FLOAT_TYPES:
+        return Tensor(
+            tensor.shape, "f32", lambda: tensor.read().astype(np.float32) - 1, lambda: f"{tensor.identity()} less 1"
+        )
+    return tensor
+
+
+def _join_groups(tensors: Mapping[str, Tensor], quantization: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A matrix is three tensors: codes, scales and biases. It may have its own entry in `quantization`."""
     joined = dict(tensors)
     for stem in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
         own = quantization.get(stem)
