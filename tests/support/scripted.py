@@ -44,13 +44,14 @@ def install(folder, **entry_points):
 
 def search_path(folder):
     """A PYTHONPATH on which this backend is installed."""
-    return os.pathsep.join(map(str, [install(folder, scripted=__name__), Path(__file__).parents[1]]))
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
+    return os.pathsep.join(map(str, [install(folder, scripted=__name__), Path(__file__).parents[1], *inherited]))
 
 
 class Lane:
     def __init__(self, admit, reply):
         self.admit, self.generation = admit, admit.generation
-        self.script = json.loads(self.generation.namespace or script(reply))
+        self.script = json.loads(self.generation.namespace.rpartition("\n")[2] or script(reply))  # Past a lock's epoch.
         self.position = self.said = 0
 
     def drawn(self, token):

@@ -11,6 +11,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from runtime_host.chat import Model, RequestError
+from runtime_host.serving import Unavailable
 
 MOST_BODY_BYTES = 8 * 2**20
 MESSAGES_PATH = "/v1/messages"
@@ -19,6 +20,7 @@ MESSAGES_ERRORS = {
     403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
+    429: "rate_limit_error",
 }
 
 Json = dict[str, Any]
@@ -67,18 +69,20 @@ def error_body(error: Exception) -> Json:
     if isinstance(error, RequestError):
         kind, param, code = "invalid_request_error", error.param, error.code
     else:
-        kind, param, code = "server_error", None, "model_unavailable"
+        kind, param, code = "server_error", None, getattr(error, "code", "model_unavailable")
     return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
 def messages_error_body(error: Exception) -> Json:
-    """Anthropic's shape has no `param`, so the message names the field."""
+    """Anthropic's shape has no `param`, so the message names the field. Only a lock's errors add a `code`."""
     kind, message = "api_error", str(error)
     if isinstance(error, RequestError):
         kind = MESSAGES_ERRORS.get(error.status, "invalid_request_error")
         if error.param and error.param not in message and error.code != "context_length_exceeded":
             message = f"{error.param}: {message}"
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    code = error_body(error)["error"]["code"] or ""
+    of_lock = {"code": code} if code.startswith("inference_") else {}
+    return {"type": "error", "error": {"type": kind, "message": message, **of_lock}}
 
 
 async def error_response(http: HttpRequest, error: Exception) -> Response:
@@ -87,6 +91,6 @@ async def error_response(http: HttpRequest, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         headers = error.headers
         error = RequestError(f"{error.detail}: {http.method} {http.scope['path'][:200]}", status=error.status_code)
-    status = error.status if isinstance(error, RequestError) else 503
+    status = error.status if isinstance(error, RequestError | Unavailable) else 503
     shape = messages_error_body if f"{http.scope['path']}/".startswith(f"{MESSAGES_PATH}/") else error_body
     return json_response(shape(error), status, {"www-authenticate": "Bearer"} if status == 401 else headers)

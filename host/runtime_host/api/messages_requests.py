@@ -59,7 +59,7 @@ class ToolResult(Checked):
 class ToolChoice(Checked):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
-    disable_parallel_tool_use: bool = False
+    disable_parallel_tool_use: bool | None = None
 
 
 class Thinking(Checked):
@@ -83,12 +83,12 @@ class MessagesBody(Checked):
 def messages_request(body: Json, fields: MessagesBody) -> tuple[Request, dict[str, str]]:
     """The request, and the body's own names for its fields."""
     refuse(body, UNSUPPORTED)
-    offer = Offer(fields.tools)
+    offer, single = Offer(fields.tools), fields.tool_choice.disable_parallel_tool_use
     own = {
         "messages": _messages(fields, offer),
         "tools": offer.functions(),
         "tool_choice": _tool_choice(fields.tool_choice),
-        "parallel_tool_calls": not fields.tool_choice.disable_parallel_tool_use,
+        "parallel_tool_calls": None if single is None else not single,
         "constraint": _constraint(fields),
         "reasoning_effort": _effort(fields),
         "max_tokens": body.get("max_tokens"),

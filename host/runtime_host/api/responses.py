@@ -20,5 +20,5 @@ async def create_response(http: HttpRequest) -> Response:
     toolbox = Toolbox(fields.tools, fields.tool_choice)
     request, names = responses_request(body, fields, toolbox)
     with renamed(names):
-        stream = await model.start(request)
+        stream = await model.start(request := model.settled(request))
     return await ResponseNarrator(name, fields, request, toolbox).answer(http, stream, fields.stream)

@@ -10,7 +10,7 @@ from .http import Json
 from .responses_tools import CUSTOM_FIELD, Target, Toolbox
 from .translating import Conversation, listed, passed_on, refuse, renamed, texts_of, unsupported, within
 
-OWN_NAMES = {"messages": "input", "reasoning_effort": "reasoning.effort"}
+OWN_NAMES = {"messages": "input", "reasoning_effort": "reasoning.effort", "max_tokens": "max_output_tokens"}
 STATEFUL: dict[str, tuple[object, ...]] = {
     "previous_response_id": (),
     "conversation": (),

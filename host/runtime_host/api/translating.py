@@ -21,6 +21,7 @@ PASSED_ON = (
     "seed",
     "ignore_eos",
     "cache_salt",
+    "prompt_cache_key",
     "cache_precision",
     "chat_template_kwargs",
 )

@@ -40,6 +40,17 @@ class Model:
         self._grammars = Grammars(worker, tokenizer.backend_tokenizer, self._end_tokens)
         self.backend, self.info, self.strategy = worker.wait()
 
+    @property
+    def prints_date(self) -> bool:
+        return bool(self._template and self._template.prints_date)
+
+    def settled(self, request: Request) -> Request:
+        """The request as it will be run. A lock fills in its settings, and refuses others."""
+        return request
+
+    def check_settings(self, request: Request) -> None:
+        self._check_capabilities(request, self._generation(request).sampling)
+
     async def start(self, request: Request) -> Stream:
         """Submit a request, or raise RequestError before anything has run."""
         prompts, generation, layout, grammar = await asyncio.to_thread(self._prepare, request)

@@ -1,7 +1,7 @@
 """The events of one request, from its submission to its end."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from runtime_host.scheduler import Job
@@ -17,12 +17,14 @@ class Stream:
 
     def __init__(self, worker: Worker, writers: Sequence[Writer]) -> None:
         self.choices = len(writers)
+        self.on_end: Callable[[Stream], None] | None = None
+        """Called once, when the last reply has ended in any way."""
         self._worker = worker
         self._writers = {next(worker.job_ids): writer for writer in writers}
         self._running = set(self._writers)
         self._cached: dict[int, int] = {}
         self._grown: dict[int, Writer] = {}
-        self._failure: str | None = None
+        self._failure: Unavailable | None = None
         self._news, self._ended = asyncio.Event(), asyncio.Event()
         worker.submit(
             [
@@ -58,13 +60,13 @@ class Stream:
         if grown or self._running:
             return [choice for writer in grown.values() for choice in writer.take()]
         if self._failure:
-            raise Unavailable(self._failure)
+            raise self._failure
         raise StopAsyncIteration
 
     async def whole(self) -> Reply:
         await self._ended.wait()
         if self._failure:
-            raise Unavailable(self._failure)
+            raise self._failure
         return Reply([writer.take(merged=True)[0] for writer in self._writers.values()], self.usage)
 
     def wake(self) -> None:
@@ -73,8 +75,11 @@ class Stream:
 
     def close(self, reason: str = "The request was cancelled.") -> None:
         """Free the lanes of the replies that have not ended."""
+        self.fail(Unavailable(reason))
+
+    def fail(self, failure: Unavailable) -> None:
         if self._running:
-            self._failure = reason
+            self._failure = failure
             self._end(list(self._running))
 
     def _receive(self, progress: Progress) -> None:
@@ -99,3 +104,5 @@ class Stream:
         if not self._running:
             self._ended.set()
             self._news.set()
+            if self.on_end:
+                self.on_end(self)

@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from functools import cached_property, partial
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
+from string import ascii_letters
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -47,6 +49,7 @@ class Template:
         self._tokenizer, self._source = tokenizer, source
         self.controls = Controls(tokenizer.backend_tokenizer, source + GENERIC_TAGS)
         self.thinking = thinking_of(source)
+        self.prints_date = "strftime_now" in source
         self._reserved = {"messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
         self._leading_system = self._shows("system", "user")
         self._later_system = self._shows("user", "assistant", "system", "user")
@@ -55,6 +58,13 @@ class Template:
     @cached_property
     def history(self) -> History:
         return History(partial(self._apply, {}), self._tokenizer.get_added_vocab())
+
+    def pin_date(self, date: datetime) -> None:
+        """transformers passes no function to a template, so a macro takes the place of its `strftime_now`."""
+        codes = [f"%{flag}{letter}" for flag in ("-", "") for letter in ascii_letters]
+        steps = [("%%", "\0"), *((code, date.strftime(code)) for code in codes), ("\0", "%")]
+        filters = "".join(f" | replace({code!r}, {text!r})" for code, text in steps)
+        self._source = "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + self._source
 
     def render(self, request: Request, generation_prompt: bool = True) -> str:
         """The prompt's text, for `controls.encode`."""

@@ -5,6 +5,8 @@ from typing import Any
 import click
 
 from .bench import bench
+from .bundle import bundle
+from .lock import lock
 from .plugins import plugins
 from .run import run
 from .serve import serve
@@ -27,7 +29,7 @@ class Commands(click.Group):
             raise
 
 
-@click.group(cls=Commands, commands=[serve, run, bench, plugins])
+@click.group(cls=Commands, commands=[serve, run, bench, bundle, lock, plugins])
 @click.version_option(package_name="runtime-host")
 def main() -> None:
     """Serve local models."""

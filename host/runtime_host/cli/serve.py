@@ -25,6 +25,14 @@ if TYPE_CHECKING:
 @click.option("--allow-host", metavar="NAME", multiple=True, help="Also answer requests for this host name.")
 @click.option("--allow-origin", metavar="URL", multiple=True, help="Let web pages from this origin call the server.")
 @click.option("--alias", metavar="NAME[=MODEL]", multiple=True, help="Also serve a model under this name.")
+@click.option("--lock", type=click.Path(dir_okay=False, path_type=Path), help="Serve one MODEL under this lock.")
+@click.option(
+    "--node",
+    metavar="ID[:GENERATION]",
+    envvar="RUNTIME_HOST_NODE",
+    show_envvar=True,
+    help="Which node this is, for a lock that is bound to one. By default, the host's name and generation 1.",
+)
 @model_flags
 def serve(
     models: Sequence[str],
@@ -34,29 +42,33 @@ def serve(
     allow_host: Sequence[str],
     allow_origin: Sequence[str],
     alias: Sequence[str],
+    lock: Path | None,
+    node: str | None,
     backend: str | None,
     draft: str,
     chat_template: Path | None,
     **options: Any,
 ) -> None:
-    """Serve models over OpenAI's API. MODEL is a Hugging Face id or a folder."""
+    """Serve models over OpenAI's API. MODEL is a Hugging Face id, a folder, a file or a bundle's manifest."""
     if api_key is not None and not api_key.strip():
         raise click.UsageError("--api-key is empty.")
     models = list(dict.fromkeys(models))
+    if lock and models[1:]:
+        raise click.UsageError("A lock is for one MODEL.")
     names = _names(models, alias)
     stay_light()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         listener = stack.enter_context(_listen(host, port, guarded=api_key is not None))
+        if lock:
+            from .locked import open_locked
 
-        from runtime_host.serving import Worker
-        from runtime_host.spec import Options
+            loaded = {models[0]: open_locked(stack, models[0], lock, node, backend, draft, chat_template, options)}
+        else:
+            loaded = _open(stack, models, backend, draft, chat_template, options)
 
-        workers = [stack.enter_context(closing(Worker(model, Options(**options), backend, draft))) for model in models]
+        from runtime_host import api
 
-        from runtime_host import api, chat  # Only now, so that the workers load meanwhile.
-
-        loaded = {worker.model: chat.Model(worker, chat_template) for worker in workers}
         for name, model in loaded.items():
             click.echo(f"{name}: {_summary(model)}", err=True)
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
@@ -66,6 +78,24 @@ def serve(
             listener,
             on_ready=lambda: click.echo(f"Serving on {address}", err=True),
         )
+
+
+def _open(
+    stack: ExitStack,
+    models: Sequence[str],
+    backend: str | None,
+    draft: str,
+    chat_template: Path | None,
+    options: dict[str, Any],
+) -> dict[str, "Model"]:
+    from runtime_host.serving import Worker
+    from runtime_host.spec import Options
+
+    workers = [stack.enter_context(closing(Worker(model, Options(**options), backend, draft))) for model in models]
+
+    from runtime_host import api, chat  # noqa: F401  (only now, so that the workers load meanwhile)
+
+    return {worker.model: chat.Model(worker, chat_template) for worker in workers}
 
 
 def _names(models: Sequence[str], aliases: Sequence[str]) -> dict[str, str]:

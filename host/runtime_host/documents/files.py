@@ -1,12 +1,14 @@
 """The files of a model, and their hashes."""
 
 import glob
-import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from runtime_host.models.digests import Digest, Stamp
+from runtime_host.models.gguf.tensors import PART
+from runtime_host.models.shards import shard_files
 from runtime_host.spec import LoadError, available_threads
 
 from .locking import ModelFile
@@ -24,15 +26,21 @@ READ = (
     "additional_chat_templates/*",
 )
 """What loading a folder may read. A README, an export for another runtime, or a lock beside them decides nothing."""
-SHARD = re.compile(r"(.+)-\d{5}(-of-\d{5}\.gguf)")
 
 
 def model_files(model: Path) -> list[Path]:
     if model.is_dir():
-        return sorted({file for pattern in READ for file in model.glob(pattern) if not file.is_dir()})
-    if first := SHARD.fullmatch(model.name):
-        return sorted(model.parent.glob(f"{glob.escape(first[1])}-?????{first[2]}"))
+        files = {file for pattern in READ for file in model.glob(pattern) if not file.is_dir()}
+        with suppress(LoadError):  # Loading reports a folder without weights. An index may put its shards anywhere.
+            files.update(shard_files(model))
+        return sorted(files)
+    if first := PART.fullmatch(model.name):
+        return sorted(model.parent.glob(f"{glob.escape(first[1])}-?????{model.name[first.end(2) :]}"))
     return [model]
+
+
+def is_later_shard(file: Path) -> bool:
+    return bool((shard := PART.fullmatch(file.name)) and int(shard[2]) > 1)
 
 
 def sha256_of(files: Sequence[Path]) -> list[str]:

@@ -51,12 +51,10 @@ class Identity(Document):
             yield Problem("execution.dtype", f"is not the model's, {self.dtype}")
         if lock.execution.quantization != self.quantization:
             yield Problem("execution.quantization", f"is not the model's, {shown(self.quantization)}")
-
-    def profile_rule(self, lock: HitchLock) -> Problems:
         profile = {"engine": lock.engine, "runtime_id": lock.runtime_id}
         profile |= self.model_dump(include={"model_type", "template_digest"})
         profile |= lock.protocol.model_dump(include={"api", "tool_call_parser"})
-        return id_rule("protocol.compatibility_profile_id", lock.protocol.compatibility_profile_id, profile)
+        yield from id_rule("protocol.compatibility_profile_id", lock.protocol.compatibility_profile_id, profile)
 
 
 class Origin(Part):

@@ -135,5 +135,5 @@ class Lock(Document):
             settings=self.generation.settings() | {"parallel_tool_calls": self.protocol.parallel_tool_calls},
             max_output_tokens=self.generation.max_output_tokens,
             tools=self.protocol.tool_calls,
-            date=datetime.fromisoformat(date.upper()) if date else None,
+            date=datetime.fromisoformat(date.upper()).replace(tzinfo=None) if date else None,
         )

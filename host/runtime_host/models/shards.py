@@ -28,7 +28,7 @@ class Index(BaseModel):
 def read_shards(folder: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     homes: dict[str, Path] = {}
-    for file in _shards(folder):
+    for file in shard_files(folder):
         with _opened(file) as shard:
             digest = Digest(file, Stamp.of(file))
             for name in shard.offset_keys():
@@ -40,7 +40,7 @@ def read_shards(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _shards(folder: Path) -> list[Path]:
+def shard_files(folder: Path) -> list[Path]:
     if (folder / SINGLE).exists():
         return [folder / SINGLE]
     if (folder / INDEX).exists():

@@ -41,6 +41,10 @@ Listener = Callable[[Progress], None]
 class Unavailable(HostError):
     """The model failed or was stopped, through no fault of the request."""
 
+    def __init__(self, message: str | None, code: str = "model_unavailable", status: int = 503) -> None:
+        super().__init__(message)
+        self.code, self.status = code, status
+
 
 class _Handle(int):
     """A grammar's handle, which frees the grammar once nothing refers to it. The worker gets a plain integer."""
