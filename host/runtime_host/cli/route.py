@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import MODEL_FLAGS, stay_light
+from .options import MODEL_FLAGS
 
 if TYPE_CHECKING:
     from runtime_host.routing.router import Route, Router
@@ -39,8 +39,6 @@ def dry_router(model: str, backend: str | None, draft: str, options: Mapping[str
 @engine_flags
 def route(model: str, as_json: bool, backend: str | None, draft: str, **options: Any) -> None:
     """Say which backend would run MODEL, and why no other would. Kernels with no record are verified first."""
-    stay_light()
-
     from runtime_host.routing import discover
     from runtime_host.routing.choice import Refused
 

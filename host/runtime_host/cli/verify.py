@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import stay_light
 from .route import dry_router, engine_flags
 
 if TYPE_CHECKING:
@@ -27,8 +26,6 @@ def verify(
     model: str | None, all_targets: bool, write: bool, as_json: bool, backend: str | None, draft: str, **options: Any
 ) -> None:
     """Check kernels against the reference, and write the records: those that MODEL needs, or else every kind."""
-    stay_light()
-
     from runtime_host.routing import discover
     from runtime_host.routing.survey import survey
     from runtime_host.spec import Options

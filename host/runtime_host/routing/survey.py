@@ -23,6 +23,8 @@ class Verdict(NamedTuple):
     record: Record | None = None
     checks: Mapping[str, Check] = {}
     exact: Capability | None = None
+    demoted: bool = False
+    """Whether it claims to be exact, and is not."""
 
 
 def survey(
@@ -57,4 +59,5 @@ def _verify(site: Site, target: Target, router: Router | None) -> Verdict:
         return Verdict(
             site.backend, target.name, "fail", str(failure), gate.record if gate else None, gate.checks if gate else {}
         )
-    return Verdict(site.backend, target.name, "pass", None, gate.record, gate.checks, gate.exact)
+    demoted = gate.claims_exact and gate.exact is not True
+    return Verdict(site.backend, target.name, "pass", None, gate.record, gate.checks, gate.exact, demoted)

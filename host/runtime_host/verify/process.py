@@ -96,6 +96,7 @@ def rehearse(site: Site) -> Mishap | None:
 
 def _answers(job: Job) -> Generator[Check, None, None]:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    environment["OPENBLAS_NUM_THREADS"] = "1"  # The oracle's threads would spin against the Device's.
     with tempfile.TemporaryFile() as question, tempfile.TemporaryFile() as log:
         pickle.dump(job, question, pickle.HIGHEST_PROTOCOL)
         question.seek(0)

@@ -44,7 +44,8 @@ class ReferenceDevice:
     @property
     def arithmetic_id(self) -> str:
         loops = repr(np.lib.introspect.opt_func_info()).encode()  # NumPy picks them by CPU.
-        digest = hashlib.sha256(loops + Path(__file__).read_bytes()).hexdigest()
+        sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
+        digest = hashlib.sha256(loops + sources).hexdigest()
         return f"reference/{platform.machine()}/numpy-{np.__version__}/{digest[:16]}"
 
     def free_bytes(self) -> int:

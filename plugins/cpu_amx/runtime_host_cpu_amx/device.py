@@ -1,7 +1,7 @@
 """The Device."""
 
 from runtime_host.spec import (
-    BLOCKS,
+    FLOAT_TYPES,
     Activation,
     Angles,
     Capability,
@@ -22,6 +22,7 @@ from runtime_host.spec import (
     available_threads,
 )
 
+from .forms.schemes import SCHEMES
 from .jit.compiler import source_digest
 from .jit.isa import Isa, available
 from .program import CpuProgram
@@ -33,7 +34,7 @@ class CpuDevice:
     ops: frozenset[type[Op]] = frozenset(
         {RMSNorm, Angles, Rope, Activation, Gated, CausalConv, GatedDelta, Route, Experts, Sample}
     )
-    formats: frozenset[Format] = frozenset(BLOCKS)
+    formats: frozenset[Format] = frozenset({*FLOAT_TYPES, *SCHEMES})
 
     def __init__(self, threads: int | None = None, isa: Isa | None = None) -> None:
         isa, threads = isa or available()[0], threads or available_threads()
