@@ -7,7 +7,9 @@ from runtime_host.models import Model, load_model
 from runtime_host.spec import (
     Artifact,
     Device,
+    Embed,
     EngineInfo,
+    Experts,
     Format,
     Linear,
     LoadError,
@@ -28,7 +30,11 @@ def load_strategy(device: Device, model: Model, info: EngineInfo, strategy: Stra
     precision = cast(Format, info.precision)
     match strategy:
         case Strategy("auto", None):
-            weights = sum(math.prod(op.weight.shape) for op in model.decoder.ops if isinstance(op, Linear))
+            ops = model.decoder.ops
+            matrices = [op.weight for op in ops if isinstance(op, Linear)]
+            matrices += [op.table for op in ops if isinstance(op, Embed) and op.by == "token"]
+            matrices += [matrix for op in ops if isinstance(op, Experts) for matrix in (op.gate, op.up, op.down)]
+            weights = sum(math.prod(matrix.shape) for matrix in set(matrices))
             large = not shrinks("q8_0", precision)  # Below that, a draft costs nearly as much as a step.
             pays = "q4_0" in device.formats and large and weights <= MOST_AUTO_WEIGHTS
             return load_strategy(device, model, info, Strategy("self_draft" if pays else "prompt_lookup"))

@@ -33,6 +33,8 @@ from .wire import (
 )
 
 EXIT_SECONDS = 2
+SAVING_SECONDS = 30
+"""How long a worker that has a disk tier may take to exit."""
 log = logging.getLogger(__name__)
 
 Listener = Callable[[Progress], None]
@@ -71,6 +73,7 @@ class Worker(asyncio.Protocol):
         """Each with its job, which so keeps its grammar while it waits or is preempted."""
         self._asked: dict[int, asyncio.Future[Any]] = {}
         self._unpacker = Unpacker()
+        self._exit_seconds = SAVING_SECONDS if options.cache_disk else EXIT_SECONDS
         self._loaded: Loaded | None = None
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -149,7 +152,7 @@ class Worker(asyncio.Protocol):
         self._socket.close()
         with self._process:
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(EXIT_SECONDS if self._loaded else 0)
+                self._process.wait(self._exit_seconds if self._loaded else 0)
             self._process.kill()
 
     def data_received(self, data: bytes) -> None:
