@@ -1,5 +1,6 @@
 """The disk tier, under a real scheduler. A new Engine on the same folder stands for a restart."""
 
+import random
 import shutil
 import stat
 from contextlib import closing, contextmanager
@@ -10,7 +11,7 @@ import pytest
 from runtime_host.scheduler import Job, Scheduler
 from runtime_host.serving.disk import DiskTier
 from runtime_host.serving.shelf import Shelf
-from runtime_host.spec import Generation, LoadError, Sampling
+from runtime_host.spec import Generation, LoadError, Sampling, Strategy
 from support.engines import Driver, collect, cpu_engine
 from support.running import random_tokens
 from support.tiny_models import edit_config, save_tiny_model
@@ -159,3 +160,32 @@ def test_a_folder_that_cannot_be_made_is_refused(shelf):
     shelf.touch()
     with pytest.raises(LoadError, match=r"Cannot use .* for --cache-disk"):
         Shelf(shelf, 1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_crowd_that_comes_and_goes_in_a_small_pool_gets_its_cold_replies(folder, shelf, seed, monkeypatch):
+    monkeypatch.setattr("runtime_host.serving.disk.ARRIVAL_BYTES", 9000)  # So that moves span many ticks.
+    monkeypatch.setattr("runtime_host.scheduler.moves.ARRIVAL_BYTES", 9000)
+    rng, texts = random.Random(seed), [PROMPT, PROMPT[:170] + random_tokens(230, 1), random_tokens(400, 2)]
+    engine = Driver(cpu_engine(folder, 1, kv_tokens=512, max_lanes=rng.choice([2, 5])))
+    tier = DiskTier(engine, Shelf(shelf, rng.choice([200_000, 10**9])))
+    scheduler = Scheduler(engine, engine.strategy_register(Strategy("self_draft")).slot, tier)
+    jobs, emits = {}, {}
+    for tick in range(20_000):
+        if tick < 400 and rng.random() < 0.1:
+            prompt = rng.choice(texts)[: rng.choice([3, 64, 129, 200, 400])]
+            generation = replace(REPLY, max_tokens=rng.choice([1, 20, 110]))
+            for twin in range(rng.choice([1, 1, 3])):
+                jobs[3 * tick + twin] = Job(3 * tick + twin, prompt, generation, rng.random() < 0.1)
+                scheduler.submit(jobs[3 * tick + twin])
+        if tick < 400 and jobs and rng.random() < 0.03:
+            scheduler.cancel(jobs.pop(rng.choice(list(jobs)[-8:])).id)
+        if tier.behind and rng.random() < 0.3:
+            tier.work(idle=True)
+        if scheduler.busy:
+            collect(emits, (update.emit for update in scheduler.step(rng.choice([1, 5]))))
+    tier.close()
+    assert not scheduler.busy and engine.memory().held == engine.engine._spaces.states == 0
+    for job in jobs.values():
+        assert emits[job.id] == engine.alone(job._replace(generation=replace(job.generation, namespace="cold")))
+    engine.close()
