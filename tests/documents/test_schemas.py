@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 from referencing import Registry, Resource
 
 from runtime_host.documents import DocumentError
-from runtime_host.documents.reader import read_json, shaped
+from runtime_host.documents.reader import Document, read_json, shaped
 from runtime_host.documents.schemas import DOCUMENTS, schemas
 from support.documents import (
     FORMATS,
@@ -144,7 +144,7 @@ def test_we_accept_what_upstream_accepts(name, tmp_path):
     compare(name, schema, SAMPLES[name], tmp_path / "mutant.json", binding)
 
 
-@pytest.mark.parametrize("name", DOCUMENTS)
+@pytest.mark.parametrize("name", [name for name, kind in DOCUMENTS.items() if issubclass(kind, Document)])
 def test_our_schemas_accept_what_we_accept(name, tmp_path):
     schema = schemas()[f"{name}.schema.json"]
     Draft202012Validator.check_schema(schema)

@@ -1,6 +1,6 @@
 import pytest
 
-from runtime_host.spec import Artifact, LoadError, Options
+from runtime_host.spec import LoadError, Options
 from runtime_host.verify.plugin import ReferenceBackend
 from runtime_host_cpu_amx import CpuBackend
 
@@ -9,9 +9,9 @@ ASKED = {"mem_fraction_static": 0.8, "cuda_graph": True, "overlap_schedule": Tru
 
 @pytest.mark.parametrize("backend", [CpuBackend(), ReferenceBackend()], ids=lambda backend: backend.name)
 @pytest.mark.parametrize("name", ASKED)
-def test_a_backend_with_no_gpu_refuses_the_options_for_one(tmp_path, backend, name):
+def test_a_backend_with_no_gpu_refuses_the_options_for_one(backend, name):
     with pytest.raises(LoadError, match=f"{backend.name} cannot honour {name}="):
-        backend.open(Artifact(tmp_path), Options(**{name: ASKED[name]}))
+        backend.targets(Options(**{name: ASKED[name]}))
 
 
 def test_what_is_off_or_honoured_is_not_refused():

@@ -8,8 +8,10 @@ from .bench import bench
 from .bundle import bundle
 from .lock import lock
 from .plugins import plugins
+from .route import route
 from .run import run
 from .serve import serve
+from .verify import verify
 
 
 class Commands(click.Group):
@@ -29,7 +31,7 @@ class Commands(click.Group):
             raise
 
 
-@click.group(cls=Commands, commands=[serve, run, bench, bundle, lock, plugins])
+@click.group(cls=Commands, commands=[serve, run, bench, bundle, lock, plugins, route, verify])
 @click.version_option(package_name="runtime-host")
 def main() -> None:
     """Serve local models."""

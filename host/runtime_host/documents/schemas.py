@@ -3,8 +3,11 @@
 import sys
 from pathlib import Path
 
+from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core.core_schema import WithDefaultSchema
+
+from runtime_host.verify.records import Record
 
 from .eliza import ElizaManifest
 from .hitch import HitchLock, HitchRuntime
@@ -12,12 +15,13 @@ from .hitch_model import HitchModel
 from .locking import NodeBinding
 from .own_lock import Lock
 from .own_manifest import Manifest
-from .reader import Document, Json, write_json
+from .reader import Json, write_json
 
-DOCUMENTS: dict[str, type[Document]] = {
+DOCUMENTS: dict[str, type[BaseModel]] = {
     "bundle-manifest": Manifest,
     "inference-lock": Lock,
     "model-node-binding": NodeBinding,
+    "verification-record": Record,
     "eliza-1-manifest": ElizaManifest,
     "hitch-inference-lock": HitchLock,
     "hitch-runtime-manifest": HitchRuntime,

@@ -150,9 +150,9 @@ class Codecs(NamedTuple):
         return sum(width // each.run * each.block_bytes for each in self)
 
     def encode(self, keys: Floats, values: Floats) -> Bytes:
-        """One token's blocks: those of its keys, and then those of its values."""
+        """Each token's blocks, along the last axis: those of its keys, and then those of its values."""
         blocks = [each.encode(x.reshape(-1, each.run)) for each, x in zip(self, (keys, values), strict=True)]
-        return np.concatenate(blocks, axis=None)
+        return np.concatenate([part.reshape(*keys.shape[:-1], -1) for part in blocks], axis=-1)
 
     def decode(self, tokens: Bytes, width: int) -> Floats:
         """From a row of bytes for each token, an array of (token, key or value, column)."""

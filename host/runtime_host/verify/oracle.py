@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from runtime_host import spec
 from runtime_host.spec import FLOAT_TYPES, Batch, Floats, Format, Graph, Op, Weight
 
-from .reference import Reader, ReferenceDevice, rows_of
+from .reference import Reader, ReferenceDevice
 
 HALF_STEP: Mapping[str, float] = {"f32": 2**-20, "f16": 2**-11, "bf16": 2**-8}
 """How far rounding moves a value, for its size. That of f32 stands for a long sum in another order."""
@@ -49,15 +49,19 @@ class Oracle(ReferenceDevice):
             case spec.Store() if self._nudge:
                 values = {x: values[x] + self._noise(values[x], NUDGE * self._nudge) for x in op.sources}
             case spec.Attend():
-                step, places = HALF_STEP.get(op.space.format, BYTE_HALF_STEP), list(rows_of(batch))
-                queries, mixed = self._blurred(values[op.queries], step), np.zeros_like(values[op.queries])
-                for row in batch.picks if self._only_picks else range(len(places)):
-                    mixed[row] = self._attend(op, queries[row], *places[row])
+                step = HALF_STEP.get(op.space.format, BYTE_HALF_STEP)
+                queries = self._blurred(values[op.queries], step)
+                if self._only_picks:  # A row of NaN is skipped, and nobody reads its result.
+                    queries = np.where(np.isin(np.arange(len(queries)), batch.picks)[:, None], queries, np.nan)
+                mixed = np.stack(list(self._attend(op, queries, batch)))
                 return self._blurred(mixed, step)
             case spec.Map("log") if self._rounding:  # Near 1, a logarithm is often good only to a fixed place.
                 logs = super()._evaluate(op, values, floats, batch)
                 return logs + self._noise(np.ones_like(logs), HALF_STEP["f32"])
         return super()._evaluate(op, values, floats, batch)
+
+    def _mix(self, query: Floats, keys: Floats, values: Floats, scale: float) -> Floats:
+        return query if np.isnan(query).all() else super()._mix(query, keys, values, scale)
 
     def _blurred(self, rows: NDArray[Any], step: float) -> NDArray[Any]:
         return rows + self._noise(rows, step) if self._rounding else rows

@@ -100,7 +100,7 @@ class ReferenceDevice:
             case spec.Embed(by="token"):
                 return floats(op.table).take(batch.tokens, axis=0)
             case spec.Embed():
-                return floats(op.table)[[position for _, position in rows_of(batch)]]
+                return floats(op.table)[[position for _, position in _rows(batch)]]
             case spec.Linear():
                 return [np.einsum("oi,i->o", floats(op.weight), row) for row in values[op.x]]
             case spec.Map():
@@ -115,29 +115,35 @@ class ReferenceDevice:
                 self._store(op, values[op.keys], values[op.values], batch)
                 return values[op.keys][:, :0]
             case spec.Attend():
-                return [self._attend(op, q, *row) for q, row in zip(values[op.queries], rows_of(batch), strict=True)]
+                return list(self._attend(op, values[op.queries], batch))
             case spec.Scan():
-                inputs = zip(rows_of(batch), *(values[x] for x in op.rows), strict=True)
+                inputs = zip(_rows(batch), *(values[x] for x in op.rows), strict=True)
                 return [self._scan(op, floats, segment, position, rows) for (segment, position), *rows in inputs]
         raise spec.Unsupported(f"{type(op).__name__} is not a core op")
 
     def _store(self, op: spec.Store, keys: Floats, values: Floats, batch: Batch) -> None:
-        for (segment, position), key, value in zip(rows_of(batch), keys, values, strict=True):
+        for (segment, position), stored in zip(_rows(batch), _stored(op.space, keys, values), strict=True):
             page = segment.extents[op.space.name].pages[position // PAGE_TOKENS]
-            self._pages[op.space][page, op.layer, position % PAGE_TOKENS] = _stored(op.space, key, value)
+            self._pages[op.space][page, op.layer, position % PAGE_TOKENS] = stored
 
-    def _attend(self, op: spec.Attend, query: Floats, segment: Segment, position: int) -> Floats:
-        heads, size, extent = op.space.heads, op.space.head_size, segment.extents[op.space.name]
-        end = position + 1 if op.causal else extent.length
-        start = max(0, end - op.window) if op.window else 0
-        page, slot = np.divmod(np.arange(start, end), PAGE_TOKENS)
-        seen = self._pages[op.space][np.take(extent.pages, page), op.layer, slot]
-        seen = op.space.codecs.decode(seen, heads * size) if op.space.codecs else seen.astype(np.float32)
-        keys, values = seen.reshape(-1, 2, heads, size).swapaxes(0, 1)
-        scores = np.einsum("hgd,nhd->hgn", query.reshape(heads, -1, size), keys, order="C") * op.scale
+    def _attend(self, op: spec.Attend, queries: Floats, batch: Batch) -> Iterator[Floats]:
+        heads, size, rows = op.space.heads, op.space.head_size, iter(queries)
+        for position, count, extents in batch.segments:
+            extent, window = extents[op.space.name], op.window or math.inf
+            first = int(max(0, position + 1 - window))
+            page, slot = np.divmod(np.arange(first, extent.length), PAGE_TOKENS)
+            seen = self._pages[op.space][np.take(extent.pages, page), op.layer, slot]
+            seen = op.space.codecs.decode(seen, heads * size) if op.space.codecs else seen.astype(np.float32)
+            for at in range(position, position + count):
+                end = (at + 1 if op.causal else extent.length) - first
+                keys, values = seen[int(max(0, end - window)) : end].reshape(-1, 2, heads, size).swapaxes(0, 1)
+                yield self._mix(next(rows).reshape(heads, -1, size), keys, values, op.scale).ravel()
+
+    def _mix(self, query: Floats, keys: Floats, values: Floats, scale: float) -> Floats:
+        scores = np.einsum("hgd,nhd->hgn", query, keys, order="C") * scale
         odds = np.exp(scores - scores.max(axis=2, keepdims=True))
         mixed: Floats = np.einsum("hgn,nhd->hgd", odds / odds.sum(axis=2, keepdims=True), values)
-        return mixed.ravel()
+        return mixed
 
     def _scan(self, op: spec.Scan, floats: Reader, segment: Segment, position: int, rows: list[Floats]) -> Floats:
         pages, row = segment.extents[op.space.name].pages, position - segment.position
@@ -149,16 +155,16 @@ class ReferenceDevice:
         return outputs["out"].ravel()
 
 
-def rows_of(batch: Batch) -> Iterator[tuple[Segment, int]]:
+def _rows(batch: Batch) -> Iterator[tuple[Segment, int]]:
     """Each row's segment and position."""
     return ((segment, segment.position + row) for segment in batch.segments for row in range(segment.rows))
 
 
-def _stored(space: spec.KVSpace, key: Floats, value: Floats) -> NDArray[Any]:
+def _stored(space: spec.KVSpace, keys: Floats, values: Floats) -> NDArray[Any]:
     if space.codecs:
-        return space.codecs.encode(key, value)
+        return space.codecs.encode(keys, values)
     format = cast(Format, space.format)
-    return spec.decode(spec.encode(np.stack([key, value]), format), format)
+    return spec.decode(spec.encode(np.stack([keys, values], axis=1), format), format)
 
 
 def _page_layout(space: StateSpace) -> tuple[tuple[int, ...], np.dtype[Any]]:

@@ -15,6 +15,7 @@ class CpuBackend:
         return True
 
     def targets(self, options: Options) -> Sequence[Target]:
+        options.refuse_gpu_options(self.name)
         from .device import CpuDevice
         from .jit.isa import available
 

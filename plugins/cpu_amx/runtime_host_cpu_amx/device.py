@@ -1,7 +1,6 @@
 """The Device."""
 
 from runtime_host.spec import (
-    FLOAT_TYPES,
     Activation,
     Angles,
     Capability,
@@ -34,7 +33,7 @@ class CpuDevice:
     ops: frozenset[type[Op]] = frozenset(
         {RMSNorm, Angles, Rope, Activation, Gated, CausalConv, GatedDelta, Route, Experts, Sample}
     )
-    formats: frozenset[Format] = frozenset({*FLOAT_TYPES, *SCHEMES})
+    formats: frozenset[Format] = frozenset({"f32", "f16", "bf16", *SCHEMES})
 
     def __init__(self, threads: int | None = None, isa: Isa | None = None) -> None:
         isa, threads = isa or available()[0], threads or available_threads()
