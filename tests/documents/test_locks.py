@@ -97,7 +97,7 @@ def test_lock_check_as_a_user_runs_it(tmp_path):
     done = command("lock", "check", lock, "--runtime", right, "--json")
     assert done.returncode == 0 and json.loads(done.stdout)["inference_id"] == LOCKS["node"]["inference_id"]
     done = command("lock", "check", lock, "--runtime", wrong)
-    assert (done.returncode, done.stderr) == (1, f"Error: {lock} has 3 errors.\n")
+    assert done.returncode == 1 and done.stderr.startswith(f"Error: {lock} has 3 errors. The first: runtime_id: ")
     found = [line.split(": ")[1] for line in done.stdout.splitlines()]
     assert found == ["runtime_id", "execution.platform.backend", "model_node.runtime_digest"]
 

@@ -231,7 +231,7 @@ def own_lock():
         "model_id": content_id(model),
         "runtime_id": content_id(runtime),
         "profile": "baseline",
-        "execution": LIMITS | dict.fromkeys((*unset, "device_constraint")),
+        "execution": LIMITS | dict.fromkeys((*unset, "device_constraint", "delegate")),
         "generation": GENERATION | penalties | {"stop": ["é"], "reasoning_effort": None},
         "protocol": {"tool_calls": True, "parallel_tool_calls": False, "template_date": "2026-01-01T00:00:00Z"},
         "runtime": runtime,

@@ -25,7 +25,9 @@ def reporting(file: Path, as_json: bool) -> Iterator[dict[str, Any]]:
             click.echo(json.dumps({"file": str(error.file), "ok": False, "errors": errors}, indent=2))
         elif error.problems[1:]:
             click.echo("\n".join(f"{error.file}: {problem}" for problem in error.problems))
-            raise click.ClickException(f"{error.file} has {len(error.problems)} errors.") from error
+            raise click.ClickException(
+                f"{error.file} has {len(error.problems)} errors. The first: {error.problems[0]}"
+            ) from error
         raise
     if as_json:
         click.echo(json.dumps({"file": str(file), "ok": True, "errors": [], **facts}, indent=2))

@@ -41,7 +41,13 @@ def lock() -> None:
 
 @lock.command(params=[click.Option([f"--{name.replace('_', '-')}"], **each) for name, each in SETTINGS.items()])
 @click.argument("model")
-@click.option("-o", "--output", type=FILE, required=True, help="Where to write the lock.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    required=True,
+    help="Where to write the lock; - is standard output.",
+)
 @click.option(
     "--profile",
     type=click.Choice(["baseline", "throughput"]),
@@ -86,10 +92,11 @@ def create(
         chosen["template_date"] = f"{(date or datetime.now(UTC)).date()}T00:00:00Z"
     made = documents.create_lock(output, files, loaded.backend, loaded.info, options, profile, chosen, node)
     locked_request(loaded, made.terms())
-    documents.write_json(output, made.as_json())
+    with click.open_file(output, "wb", lazy=True) as stream:
+        stream.write(documents.json_bytes(made.as_json()))
     if (reason := loaded.info.capability("exact")) is not True:
         click.echo(f"Replies may differ even under this lock. {reason}", err=True)
-    click.echo(f"Wrote {output}: {profile}, {made.runtime.arithmetic_id}, {made.inference_id}")
+    click.echo(f"Wrote {output}: {profile}, {made.runtime.arithmetic_id}, {made.inference_id}", err=True)
 
 
 @lock.command()

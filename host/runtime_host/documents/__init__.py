@@ -17,7 +17,7 @@ from .locks import (
 )
 from .manifest import BackendStatus, Bundle, Component, RamBudget
 from .packing import create_bundle
-from .reader import DocumentError, Problem, refuse, write_json
+from .reader import DocumentError, Problem, json_bytes, refuse
 
 __all__ = [
     "AnyLock",
@@ -34,6 +34,7 @@ __all__ = [
     "create_bundle",
     "create_lock",
     "is_later_shard",
+    "json_bytes",
     "model_drift",
     "model_manifest",
     "node_drift",
@@ -44,5 +45,4 @@ __all__ = [
     "refuse",
     "runtime_drift",
     "runtime_mismatch",
-    "write_json",
 ]

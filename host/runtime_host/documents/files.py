@@ -14,9 +14,12 @@ from runtime_host.spec import LoadError, available_threads
 from .locking import ModelFile
 
 READ = (
-    "*config.json",
-    "*.safetensors",
-    "*.safetensors.index.json",
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "*processor_config.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
     "tokenizer.*",
     "special_tokens_map.json",
     "added_tokens.json",

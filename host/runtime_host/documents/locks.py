@@ -20,10 +20,18 @@ from .reader import Document, DocumentError, Json, Problem, Problems, checked, r
 
 AnyLock = Lock | HitchLock
 CONTEXT = 8192
-TIMEOUTS = {"startup_timeout_ms": 600_000, "queue_timeout_ms": 60_000, "request_timeout_ms": 600_000}
-TIMEOUTS |= {"idle_ttl_ms": 60_000}
-GREEDY: Json = {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "seed": 0}
-GREEDY |= {"frequency_penalty": 0, "presence_penalty": 0, "stop": [], "reasoning_effort": None}
+TIMEOUTS = {
+    "startup_timeout_ms": 600_000,
+    "queue_timeout_ms": 60_000,
+    "request_timeout_ms": 600_000,
+    "idle_ttl_ms": 60_000,
+}
+GREEDY: Json = {
+    **dict.fromkeys(("temperature", "top_k", "min_p", "frequency_penalty", "presence_penalty", "seed"), 0),
+    **dict.fromkeys(("top_p", "repetition_penalty"), 1),
+    "stop": [],
+    "reasoning_effort": None,
+}
 PACKAGES = ("jinja2", "llguidance", "ml_dtypes", "numpy", "regex", "tokenizers", "transformers")
 
 
@@ -125,8 +133,11 @@ def create_lock(
     }
     if node is not None:
         binding = dict(zip(("node_id", "generation"), _node(node), strict=True))
-        data["model_node"] = {"schema_version": "2", **binding, "runtime_digest": data["runtime_id"]}
-        data["model_node"]["launcher"] = "process"
+        data["model_node"] = {
+            "schema_version": "2",
+            "launcher": "process",
+            "runtime_digest": data["runtime_id"],
+        } | binding
     shaped(Lock, data | {"inference_id": data["model_id"]}, file)  # So that a bad value is named by its place.
     try:
         return checked(Lock, data | {"inference_id": content_id(data)}, file)

@@ -21,6 +21,7 @@ OPTIONS = {
     "cuda_graph": "cuda_graph",
     "overlap_schedule": "overlap_schedule",
     "device_constraint": "device_constraint",
+    "delegate": "delegate",
 }
 """The field of `execution` that holds each of `spec.Options`."""
 
@@ -83,6 +84,7 @@ class Execution(Limits):
     cuda_graph: bool | None
     overlap_schedule: bool | None
     device_constraint: Text | None
+    delegate: Literal["cpu", "gpu", "npu"] | None
 
 
 class OwnGeneration(Generation):

@@ -23,8 +23,6 @@ from .manifest import (
 )
 from .reader import Document, Problems
 
-FORMAT = "runtime-host-bundle"
-
 
 class BundledModel(Camel):
     path: Text

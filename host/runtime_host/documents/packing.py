@@ -13,7 +13,7 @@ from runtime_host.spec import Artifact, LoadError
 
 from .bundles import stray
 from .files import model_files, sha256_of
-from .own_manifest import FORMAT, Manifest
+from .own_manifest import Manifest
 from .reader import Json, checked, write_json
 
 MANIFEST = "runtime-host.manifest.json"
@@ -28,7 +28,7 @@ def create_bundle(folder: Path, models: Mapping[str, Artifact], name: str | None
     stored = sum(each.stat().st_size for artifact in models.values() for each in model_files(artifact.path))
     least = math.ceil(stored / 2**20)
     data = {
-        "format": FORMAT,
+        "format": "runtime-host-bundle",
         "schemaVersion": 1,
         "id": root.name if name is None else name,
         "components": components,

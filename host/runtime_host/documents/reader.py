@@ -125,12 +125,16 @@ def checked(kind: type[D], data: Json, file: Path) -> D:
     return document
 
 
+def json_bytes(data: Json) -> bytes:
+    return (json.dumps(data, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
 def write_json(file: Path, data: Json) -> None:
     """Replace the file whole or not at all. A link is replaced, never written through: the hub's blobs are shared."""
     try:
         with tempfile.TemporaryDirectory(dir=file.parent) as folder:
             draft = Path(folder, file.name)
-            draft.write_text(json.dumps(data, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
+            draft.write_bytes(json_bytes(data))
             if file.exists():
                 draft.chmod(file.stat().st_mode)
             draft.replace(file)
