@@ -8,8 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from support.gguf_files import converted, vocabulary, write
 from support.servers import command
 from support.text_models import save_text_model
+from support.tiny_models import save_tiny_model
 
 COMMIT = "a" * 40
 UNWANTED = ["modeling.py", "pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx"]
@@ -58,9 +60,9 @@ def hub(tmp_path):
         server.shutdown()
 
 
-def run(model, port, tmp_path):
+def run(model, port, tmp_path, *options):
     home = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
-    return command("run", model, "hi", HF_ENDPOINT=f"http://127.0.0.1:{port}", **home)
+    return command("run", model, "hi", *options, HF_ENDPOINT=f"http://127.0.0.1:{port}", **home)
 
 
 def test_only_needed_files_are_fetched_and_only_while_some_are_missing(hub, tmp_path):
@@ -88,3 +90,26 @@ def test_an_unreachable_hub_is_reported_in_a_line(tmp_path):
     [line] = result.stderr.splitlines()
     assert result.returncode == 1
     assert "cannot be downloaded" in line
+
+
+def test_a_gguf_is_chosen_by_its_label_and_fetched_with_all_its_parts(hub, tmp_path):
+    keys = vocabulary()
+    settings, tensors = converted(save_tiny_model(tmp_path / "tiny", vocab_size=len(keys["tokenizer.ggml.tokens"])))
+    write(tmp_path / "m-F32.gguf", keys | settings, tensors, split_max_tensors=12)
+    parts = {f"F32/{file.name}": file.read_bytes() for file in tmp_path.glob("*.gguf")}
+    others = ["m-BF32.gguf", "m-F32_M.gguf", "mmproj-F32.gguf", "a-Q4_0.gguf", "b-Q4_0.gguf"]
+    hub.files = parts | {name: name.encode() for name in others}
+
+    def fetched(model="org/model:f32"):
+        hub.requests.clear()
+        result = run(model, hub.server_port, tmp_path, "--backend", "reference", "--max-tokens", 2)
+        return result.stderr if result.returncode else {name for name in hub.files if name in str(hub.requests)}
+
+    assert len(parts) == 2 and fetched() == set(parts)
+    assert fetched() == set() and hub.requests == []
+    [second] = tmp_path.glob("cache/*/snapshots/*/F32/*-00002-of-*")
+    second.unlink()
+    assert isinstance(fetched(), set) and second.exists()
+    assert "has several GGUF models named Q4_0. It has: a-Q4_0, b-Q4_0." in fetched("org/model:Q4_0")
+    assert "has no GGUF models named Q4_K. It has: F32/m-F32, a-Q4_0" in fetched("org/model:Q4_K")
+    assert "Choose one as org/model:QUANT" in fetched("org/model")

@@ -2,19 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from functools import cached_property, reduce
-from operator import or_
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xxhash
 from pydantic import BaseModel, InstanceOf, NonNegativeInt
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 
 from runtime_host.models.checkpoint import validate
 from runtime_host.models.gguf import Header, Strings, conversion_of
+from runtime_host.routing import explain
 from runtime_host.spec import LoadError, cache_load, cache_save
 
 SPACE = "▁"
@@ -75,9 +75,7 @@ _FAMILIES = {
     "gpt-2 olmo": Splitting([_GPT2]),
     "deepseek-coder": Splitting([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"]),
 }
-SPLITTINGS: Mapping[str, Splitting] = reduce(
-    or_, (dict.fromkeys(names.split(), way) for names, way in _FAMILIES.items())
-)
+SPLITTINGS = {name: splitting for names, splitting in _FAMILIES.items() for name in names.split()}
 
 
 class Settings(BaseModel, alias_generator="tokenizer.ggml.{}".format):
@@ -123,39 +121,29 @@ class GgufText:
         """One of transformers', which renders the template."""
         from transformers import TokenizersBackend
 
-        backend, settings = self.backend(), self._settings
+        settings, tokens = self._settings, self._tokens
+        vocabulary = dict(zip(tokens, range(len(tokens)), strict=True))
+        backend, begins = self._byte_level(vocabulary) if settings.model == "gpt2" else self._pieces(vocabulary)
+        begins = begins if settings.add_bos_token is None else settings.add_bos_token
+        kinds, markers = np.array(settings.token_type), {*self.end_tokens, settings.bos_token_id if begins else None}
+        kinds[[token for token in markers if token is not None and kinds[token] == Kind.NORMAL]] = Kind.CONTROL
+        added = np.flatnonzero(np.isin(kinds, (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))).tolist()
+        backend.add_tokens(
+            [AddedToken(tokens[n], special=bool(kinds[n] != Kind.USER_DEFINED), normalized=False) for n in added]
+        )
 
         class GgufTokenizer(TokenizersBackend):
             _tokenizer = backend  # Given as an argument, it would be copied, which doubles the time.
 
-        ids = {"bos": settings.bos_token_id, "eos": settings.eos_token_id, "unk": settings.unknown_token_id}
-        ids["pad"] = settings.padding_token_id
-        named = {f"{name}_token": None if token is None else self._tokens[token] for name, token in ids.items()}
-        return GgufTokenizer(chat_template=self._template or None, **named)  # type: ignore[no-untyped-call]
-
-    def backend(self) -> Tokenizer:
-        settings, tokens = self._settings, self._tokens
-        vocabulary = dict(zip(tokens, range(len(tokens)), strict=True))
-        tokenizer, begins = self._byte_level(vocabulary) if settings.model == "gpt2" else self._pieces(vocabulary)
-        kinds = np.array(settings.token_type)
-        kinds[[token for token in self.end_tokens if kinds[token] == Kind.NORMAL]] = Kind.CONTROL
-        added = np.flatnonzero(np.isin(kinds, (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))).tolist()
-        tokenizer.add_tokens(
-            [AddedToken(tokens[n], special=bool(kinds[n] != Kind.USER_DEFINED), normalized=False) for n in added]
+        ids = settings.bos_token_id, settings.eos_token_id, settings.unknown_token_id, settings.padding_token_id
+        # To name an ordinary token here would make it a special one.
+        spellings = (tokens[token] if token is not None and token in added else None for token in ids)
+        return GgufTokenizer(  # type: ignore[no-untyped-call]
+            chat_template=self._template or None,
+            add_bos_token=begins,
+            add_eos_token=settings.add_eos_token,
+            **dict(zip(("bos_token", "eos_token", "unk_token", "pad_token"), spellings, strict=True)),
         )
-        begins = begins if settings.add_bos_token is None else settings.add_bos_token
-        ends = {
-            "B0": settings.bos_token_id if begins else None,
-            "E0": settings.eos_token_id if settings.add_eos_token else None,
-        }
-        ends = {name: token for name, token in ends.items() if token is not None}
-        tokenizer.post_processor = processors.TemplateProcessing(
-            [name for name in ("B0", "$A", "E0") if name in {*ends, "$A"}],
-            special_tokens=[
-                {"id": name, "ids": [token], "tokens": [tokens[token or 0]]} for name, token in ends.items()
-            ],
-        )
-        return tokenizer
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -174,18 +162,15 @@ class GgufText:
                 f"{self._path} splits text by the unknown rule {self._settings.pre!r} (tokenizer.ggml.pre). "
                 f"The known ones are {', '.join(SPLITTINGS)}."
             )
-        tokenizer = Tokenizer(BPE(vocabulary, self._merges(), ignore_merges=splitting.whole_words))
+        tokenizer = self._bpe(vocabulary, ignore_merges=splitting.whole_words)
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
         spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, spell]), decoders.ByteLevel()
         return tokenizer, splitting.begins
 
     def _pieces(self, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
-        scored = self._settings.model == "llama"
-        tokenizer = Tokenizer(
-            BPE(vocabulary, self._scored_merges(vocabulary) if scored else self._merges(), byte_fallback=True)
-        )
-        prefixed = scored and self._settings.add_space_prefix is not False
+        tokenizer = self._bpe(vocabulary, byte_fallback=True)
+        prefixed = self._settings.model == "llama" and self._settings.add_space_prefix is not False
         tokenizer.normalizer = normalizers.Sequence(
             [*[normalizers.Prepend(SPACE)] * prefixed, normalizers.Replace(" ", SPACE)]
         )
@@ -193,10 +178,17 @@ class GgufText:
         tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1)] * prefixed])
         return tokenizer, True
 
-    def _merges(self) -> list[tuple[str, str]]:
-        if self._settings.merges is None:
+    def _bpe(self, vocabulary: dict[str, int], **options: Any) -> Tokenizer:
+        if self._settings.model == "llama":
+            merges = self._scored_merges(vocabulary)
+        elif self._settings.merges:
+            merges = [merge.partition(" ")[::2] for merge in self._settings.merges]
+        else:
             raise LoadError(f"{self._path} lacks tokenizer.ggml.merges.")
-        return [merge.partition(" ")[::2] for merge in self._settings.merges]
+        try:
+            return Tokenizer(BPE(vocabulary, merges, **options))
+        except Exception as error:
+            raise LoadError(f"The merges of {self._path} do not match its vocabulary: {explain(error)}") from error
 
     def _scored_merges(self, vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
         """SentencePiece joins whichever neighbours make the token of the highest score. Listing them takes seconds."""
