@@ -3,6 +3,7 @@
 from functools import cache, partial
 
 from runtime_host.models import load_model
+from runtime_host.models.decoder import products
 from runtime_host.spec import (
     PAGE_TOKENS,
     SPARE_SEQUENCES,
@@ -12,7 +13,6 @@ from runtime_host.spec import (
     EngineInfo,
     Graph,
     KVSpace,
-    Linear,
     LoadError,
     Options,
 )
@@ -70,7 +70,7 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
         page_tokens=PAGE_TOKENS,
         pages=pages,
         page_bytes=page_bytes,
-        step_bytes=sum(op.weight.size for op in graph.ops if isinstance(op, Linear)),
+        step_bytes=round(sum(weight.size * share for _, weight, share in products(graph))),
         precision=precision,
         spaces=model.spaces,
         boundaries=bool(spaces.tails),

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from runtime_host.executor.lowering import rewrite
 from runtime_host.spec import (
     Embed,
+    Experts,
     Format,
     Graph,
     Op,
+    Reduce,
     Sample,
     StateSpace,
     Take,
@@ -78,7 +80,12 @@ def miniature(graph: Graph, seed: int) -> Miniature:
     new: dict[Op, Op] = {}
     for op in graph.ops:
         operands = {field.name: vars(op)[field.name] for field in fields(op) if field.init}
+        pooled = _pooled(op) if isinstance(op, Experts) else 1
+        for name in ("gate", "up", "down") if pooled > 1 else ():
+            operands[name] = replace(whole := operands[name], shape=(whole.shape[0] // pooled, whole.shape[1]))
         operands = {name: small_operand(value) for name, value in _shortened(operands).items()}
+        if pooled > 1:
+            operands["shares"] = Reduce("add", operands["shares"], pooled)
         if space := space_of(op):
             operands["space"] = replace(space, **_shortened(vars(space) | {"layers": len(layers[space])}))
             operands["layer"] = layers[space].index(operands["layer"])
@@ -116,6 +123,12 @@ def _without_repeats(graph: Graph) -> Graph:
         return op
 
     return rewrite(graph, shortcut)
+
+
+def _pooled(op: Experts) -> int:
+    """How many experts one stands for, and takes the shares of. There stay more than a row may choose."""
+    experts = op.shares.width
+    return max((size for size in range(1, experts) if experts % size == 0 and experts // size > op.count), default=1)
 
 
 def _token_rows(graph: Graph) -> int | None:

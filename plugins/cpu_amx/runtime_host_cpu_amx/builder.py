@@ -282,10 +282,8 @@ class Builder:
             self._between_phases("visits", most * experts.visit_bytes(op.count)), experts.visit_bytes(op.count)
         )
         groups = self._between_phases("groups", number * len(experts.Group._fields) * WORD)
-        busy, results = (
-            self._between_phases("busy", (1 + number) * WORD),
-            self._between_phases("results", slots * stride),
-        )
+        results = self._between_phases("results", slots * stride)
+        busy = address(self._arena.array(1 + number, np.int64))  # Not shared: a late thread reads it in a later layer.
         matrices = []
         for weight, form, role in zip(weights, forms, ("outer", "outer", "inner"), strict=True):
             blocks = blocks_for(weight.shape[1])

@@ -47,7 +47,7 @@ class Call(NamedTuple):
 
 class Phase(NamedTuple):
     count: Word
-    """The address of a number that each step sets. The tasks are that times `times`."""
+    """The address of a number that is set once a step, before this phase. The tasks are that times `times`."""
     times: Word
     calls: Word
     call_count: Word
