@@ -1,6 +1,7 @@
 """Attention over the coded KV formats, against float64 over what the spec's codecs decode."""
 
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import cycle, product
 from typing import get_args
 
@@ -9,13 +10,33 @@ import pytest
 
 from runtime_host.cli.options import KV_FORMATS
 from runtime_host.executor.lowering import compile_graph
-from runtime_host.spec import CODED_FORMATS, Attend, Graph, Input, KVFormat, KVSpace, LoadError, Store, columns
+from runtime_host.spec import (
+    CODED_FORMATS,
+    FLOAT_TYPES,
+    Attend,
+    Codec,
+    Graph,
+    Input,
+    KVFormat,
+    KVSpace,
+    LoadError,
+    Store,
+    columns,
+)
+from runtime_host.spec.kv_codecs import codec, codecs_for
 from runtime_host.verify.reference import ReferenceDevice
 from runtime_host_cpu_amx.device import CpuDevice
+from runtime_host_cpu_amx.jit.compiler import Compiler
+from runtime_host_cpu_amx.jit.isa import TUNED
+from runtime_host_cpu_amx.jit.values import F32, I32
+from runtime_host_cpu_amx.kernels.attention import Attention
+from runtime_host_cpu_amx.kernels.codes import quantise, scale_bits
+from runtime_host_cpu_amx.kernels.heads import CodedHeads
 from support.emulation import ISAS
 from support.running import Sequences
 
 HEADS = 2
+NAMES = sorted({name for pair in CODED_FORMATS.values() for name in pair})
 SHAPES = [(128, 2, None), (64, 3, None), (96, 7, 40), (256, 1, None)]
 """Head sizes, groups and windows."""
 
@@ -25,7 +46,9 @@ def attention(device, space, group, length, window=None):
     stored = HEADS * space.head_size
     rows = Input("x", stored * (group + 2))
     store = Store(columns(rows, 0, stored), columns(rows, stored, stored), space, 0)
-    graph = Graph({"y": Attend(columns(rows, 2 * stored, group * stored), space, 0, 0.1, store, window=window)})
+    graph = Graph(
+        {"y": Attend(columns(rows, 2 * stored, group * stored), space, 0, space.head_size**-0.5, store, window=window)}
+    )
     program, sequences = compile_graph(graph, device, 256, 1), Sequences(device, [space], 3, length)
     return lambda *arguments: sequences.run(program, *arguments)
 
@@ -33,11 +56,11 @@ def attention(device, space, group, length, window=None):
 def expected(x, space, group, window):
     keys, values, queries = np.split(x.reshape(len(x), -1, space.head_size), [HEADS, 2 * HEADS], axis=1)
     keys, values = (
-        codec.decode(codec.encode(part.reshape(-1, codec.run))).reshape(part.shape).repeat(group, 1).swapaxes(0, 1)
-        for codec, part in zip(space.codecs, (keys, values), strict=True)
+        each.decode(each.encode(part.reshape(-1, each.run))).reshape(part.shape).repeat(group, 1).swapaxes(0, 1)
+        for each, part in zip(space.codecs, (keys, values), strict=True)
     )
     distance = np.subtract.outer(np.arange(len(x)), np.arange(len(x)))
-    weights = np.exp(np.float64(queries.swapaxes(0, 1)) @ keys.mT * 0.1)
+    weights = np.exp(np.float64(queries.swapaxes(0, 1)) @ keys.mT * space.head_size**-0.5)
     weights *= (distance >= 0) & (distance < (window or len(x)))
     return (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1).reshape(len(x), -1)
 
@@ -48,7 +71,8 @@ def check(device, format, size, group, window, length, tolerance):
     x[3, : HEADS * size], x[5] = 0, 0
     run = attention(device, space, group, length, window)
     (whole,) = run([x])
-    np.testing.assert_allclose(whole, expected(x, space, group, window), atol=tolerance)
+    right = expected(x, space, group, window)
+    assert (np.linalg.norm(whole - right, axis=1) / np.linalg.norm(right, axis=1)).max() < tolerance
     for chunk in (1, 17):
         np.testing.assert_array_equal(run([x[::-1][: length // 3], x, x[:20]], chunk)[1], whole)
 
@@ -67,9 +91,42 @@ def cases():
 
 @pytest.mark.parametrize(("isa", "format", "shape"), list(cases()), ids=lambda each: getattr(each, "name", str(each)))
 def test_cpu_amx(isa, format, shape):
-    """In float32, one code that differed from the reference's would exceed the tolerance."""
+    """Queries are rounded to 8 bits for keys of 4 bits or 1. The formats' own errors are ten times the tolerance."""
+    rounds = isa.bf16_dot or format in ("turboquant_q4", "polarquant", "qjl")
     with closing(CpuDevice(3, isa)) as device:
-        check(device, format, *shape, 550, 2e-2 if isa.bf16_dot else 1e-5)
+        check(device, format, *shape, 550, 1.5e-2 if rounds else 1e-5)
+
+
+@dataclass(frozen=True)
+class Quantise:
+    """A task is one row, which its codes and then the bits of its scale replace."""
+
+    codec: Codec
+
+    def emit(self, k, rows, row, _):
+        at = rows + row * (self.codec.width + 1) * 4
+        codes, scale = quantise(k, self.codec, k.load(F32, at, self.codec.run))
+        k.store(codes, at)
+        k.store(scale_bits(self.codec, scale).to(I32), at + self.codec.width * 4)
+
+
+@pytest.mark.parametrize(
+    ("isa", "name", "run"),
+    [
+        *product(ISAS[:1], NAMES, [128]),
+        *zip(cycle(ISAS[1:] or ISAS), NAMES, cycle([64, 32])),
+    ],
+    ids=lambda each: getattr(each, "name", str(each)),
+)
+def test_the_encoder_agrees_with_the_spec_in_every_bit(isa, name, run):
+    coder, rng, compiler = codec(name, run), np.random.default_rng(0), Compiler(isa)
+    x = np.float32(rng.standard_t(3, (500, coder.run)) * 10 ** rng.uniform(-7, 2, (500, 1)))
+    x[:100] = rng.integers(-1, 2, (100, coder.run))  # These fall on the edges between codes.
+    rows = np.pad(x, ((0, 0), (0, coder.width + 1 - coder.run))).view(np.int32)
+    for row in range(len(rows)):
+        compiler.function(Quantise(coder))(rows.ctypes.data, row, 0)
+    scales = np.float32(rows[:, -1:].astype(np.int16).view(FLOAT_TYPES[coder.scale_format]))
+    np.testing.assert_array_equal(np.float32(coder.table)[rows[:, :-1]] * scales, coder.unpack(coder.encode(x)))
 
 
 @pytest.mark.parametrize("format", CODED_FORMATS)
@@ -109,6 +166,14 @@ def test_pages_have_the_stated_size(format, blocks, packed):
 def test_a_head_that_has_no_whole_runs_is_refused(format):
     with pytest.raises(LoadError, match=f"{format} need a head size that 32 divides, not 80"):
         KVSpace("kv", 1, 1, 80, format)
+
+
+@pytest.mark.parametrize("isa", TUNED, ids=lambda isa: isa.name)
+def test_turboquant_q4_looks_up_its_keys_in_registers(isa):
+    kernel = Attention(CodedHeads(codecs_for("turboquant_q4", 32), 1, 32), 1, 1.0, True, None)
+    assembly = Compiler(isa).assembly(kernel)
+    assert ("tbl" if "neon" in isa.features else "vpshufb") in assembly
+    assert "\tbl\t" not in assembly and "movabsq\t$__" not in assembly, "it calls a library"
 
 
 def test_the_command_line_offers_every_format():

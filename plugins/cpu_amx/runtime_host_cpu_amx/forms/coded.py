@@ -4,7 +4,8 @@ A tile looks its codes up as it multiplies, so a page is never expanded in memor
 a key's multiplies its run's product, and a value's multiplies its token's attention weight.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -13,10 +14,11 @@ from runtime_host.spec import BLOCK, FLOAT_TYPES, Codec
 from ..jit.code import Code
 from ..jit.isa import Isa
 from ..jit.tables import constants, look_up
-from ..jit.values import F16, F32, I16, I32, Value
+from ..jit.values import F16, F32, I8, I16, I32, Value
 from .base import Sums
-from .dots import dot_bf16
+from .dots import dot_bf16, dot_bytes
 from .floats import FloatForm
+from .quantised import quantise_bytes
 
 _WORD_BYTES = BLOCK * 4
 """Of one 32-bit word of each of a block's outputs."""
@@ -29,9 +31,6 @@ class _CodedForm(FloatForm):
         self.table = np.array(codec.table, FLOAT_TYPES[self.format]).view(np.int16 if self.native else np.float32)
         self.inputs = 2 if self.native else 1
         """How many a lane multiplies at once."""
-
-    def _fresh(self, k: Code, sums: Sums) -> Sums:
-        return [[k.variable(0.0, k.isa.lanes) for _ in totals] for totals in sums]
 
     def _step(self, k: Code, sums: Sums, x: Value, indexes: list[Value]) -> None:
         """Multiply by the entries whose numbers are the low bits of each lane, or of each half of a lane."""
@@ -54,36 +53,16 @@ class CodedKeysForm(_CodedForm):
         self.scale_bytes = 4 if codec.trellis else 2
         self.block_bytes = self.words * _WORD_BYTES + BLOCK * self.scale_bytes
         self.row_bytes = codec.width * 4 // self.inputs
-        self.aligned = 32 % codec.bits == 0
-        """Whether no code lies in two words. A lane then pairs the codes that are half a word apart."""
 
     def encode(self, k: Code, x: Value, address: Value) -> None:
         """Write a whole rotated run."""
-        order = np.arange(self.codec.width).reshape((self.words, self.inputs, -1) if self.aligned else (1, -1)).mT
-        for number, lanes in enumerate(order.reshape(-1, BLOCK).tolist()):
-            super().encode(k, x.shuffle(lanes), address + number * BLOCK * 4 // self.inputs)
+        for first in range(0, self.codec.width, BLOCK):
+            super().encode(k, x.shuffle(range(first, first + BLOCK)), address + first * 4 // self.inputs)
 
     def multiply(self, k: Code, sums: Sums, x: Value, block: Value, column: Value, between: Callable[[], None]) -> None:
-        lanes, bits, dots = k.isa.lanes, self.codec.bits, self._fresh(k, sums)
-
-        def load(word: Value) -> list[Value]:
-            start = block + column * 4 + word * _WORD_BYTES
-            return [k.load(I32, start + vector * lanes * 4, lanes) for vector in range(self.vectors)]
-
         between()
-        if self.aligned:
-            steps = 32 // (bits * self.inputs)
-            for word in k.range(0, self.words):
-                cells = load(word)
-                for step in range(steps):
-                    self._step(k, dots, x + (word * steps + step) * 4, [cell >> step * bits for cell in cells])
-        else:
-            for number in k.range(0, self.codec.width // self.inputs):
-                bit = number * (bits * self.inputs)
-                pairs, shift = zip(load((bit >> 5) + 1), load(bit >> 5), strict=True), bit.to(I32).splat(lanes)
-                cells = [k.overloaded("fshr", *pair, shift) for pair in pairs]
-                self._step(k, dots, x + number * 4, [c & 0xFFFF | c >> bits << 16 if self.native else c for c in cells])
-        scales = [self._scales(k, block, column + vector * lanes) for vector in range(self.vectors)]
+        dots = self._dots(k, sums, x, block + column * 4)
+        scales = [self._scales(k, block, column + vector * k.isa.lanes) for vector in range(self.vectors)]
         for totals, row in zip(sums, dots, strict=True):
             for total, dot, scale in zip(totals, row, scales, strict=True):
                 total.set(k.fma(dot, scale, total))
@@ -96,10 +75,59 @@ class CodedKeysForm(_CodedForm):
             k.store(_packed(k, codes, places), block + word * _WORD_BYTES + token * 4)
         k.store(scale, block + self.words * _WORD_BYTES + (token + 1) * self.scale_bytes - 2)
 
+    def _dots(self, k: Code, sums: Sums, x: Value, start: Value) -> Sequence[Sequence[Value]]:
+        bits, dots = self.codec.bits, [[k.variable(0.0, k.isa.lanes) for _ in totals] for totals in sums]
+        for step in k.range(0, self.codec.width // self.inputs):
+            bit = step * (bits * self.inputs)
+            pairs = zip(self._words(k, start, (bit >> 5) + 1), self._words(k, start, bit >> 5), strict=True)
+            cells = [k.overloaded("fshr", *pair, bit.to(I32).splat(k.isa.lanes)) for pair in pairs]
+            self._step(k, dots, x + step * 4, [c & 0xFFFF | c >> bits << 16 if self.native else c for c in cells])
+        return dots
+
+    def _words(self, k: Code, start: Value, word: Value) -> list[Value]:
+        lanes = k.isa.lanes
+        return [k.load(I32, start + word * _WORD_BYTES + vector * lanes * 4, lanes) for vector in range(self.vectors)]
+
     def _scales(self, k: Code, block: Value, column: Value) -> Value:
         at, lanes = block + self.words * _WORD_BYTES + column * self.scale_bytes, k.isa.lanes
         raw = (k.load(I32, at, lanes) >> 16).to(I16) if self.codec.trellis else k.load(I16, at, lanes)
         return raw.view(F16).to(F32) if self.codec.scale_format == "f16" else (raw.to(I32) << 16).view(F32)
+
+
+class ByteKeysForm(CodedKeysForm):
+    """Codes that never cross a byte's edge are looked up a byte at a time, and multiplied as integers, as q8_0 is.
+
+    An encoded run is its bytes in the order of use, their scale, and the sum that undoes the table's offset.
+    """
+
+    def __init__(self, isa: Isa, codec: Codec) -> None:
+        super().__init__(isa, codec)
+        self.row_bytes, self.offset = codec.width + 8, 128 if isa.byte_dot == "vnni" else 0
+        table, units = np.array(codec.table), max(codec.table) / np.arange(127, 100, -1 / 16)[:, None]
+        self.unit = float(units[abs((table / units).round() * units - table).max(axis=1).argmin(), 0])
+        """Of the integers that stand for the table. The best one is as near as bfloat16 comes."""
+        self.table = ((table / self.unit).round().astype(int) + self.offset).astype(np.int8)
+
+    def encode(self, k: Code, x: Value, address: Value) -> None:
+        whole, scale = quantise_bytes(k, x)
+        order = np.arange(self.codec.width).reshape(self.words, 4, -1).mT.ravel()
+        k.store(whole.to(I8).shuffle(order.tolist()), address)
+        k.store(scale * self.unit, address + self.codec.width)
+        k.store(whole.sum() * -self.offset, address + (self.codec.width + 4))
+
+    def _dots(self, k: Code, sums: Sums, x: Value, start: Value) -> Sequence[Sequence[Value]]:
+        lanes, bits, width = k.isa.lanes, self.codec.bits, self.codec.width
+        rows = [x + row * self.row_bytes for row in range(len(sums))]
+        dots = [[k.variable(k.load(I32, row + (width + 4)), lanes) for _ in range(self.vectors)] for row in rows]
+        for first in k.range(0, self.words, bits):
+            for word, step in product((first + n for n in range(bits)), range(8 // bits)):
+                indexes = (cell >> step * bits & 0x01010101 * (2**bits - 1) for cell in self._words(k, start, word))
+                weights = [look_up(k, self.table, index.view(I8)) for index in indexes]
+                for row, totals in zip(rows, dots, strict=True):
+                    value = k.load(I32, row + (word * (8 // bits) + step) * 4).splat(lanes)
+                    for total, w in zip(totals, weights, strict=True):
+                        total.set(dot_bytes(k, total, w, value, narrow=False))
+        return [[dot.to(F32) * k.load(F32, row + width) for dot in each] for row, each in zip(rows, dots, strict=True)]
 
 
 class CodedValuesForm(_CodedForm):

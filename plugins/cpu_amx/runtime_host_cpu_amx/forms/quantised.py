@@ -107,7 +107,7 @@ class QuantisedForm(Form):
             below += bits
 
     def encode(self, k: Code, x: Value, address: Value) -> None:
-        whole, scale = _quantise(k, x)
+        whole, scale = quantise_bytes(k, x)
         k.store(whole.to(I8), address)
         k.store(scale, address + BLOCK)
         for run, inputs in enumerate(np.arange(BLOCK).reshape(self.runs, -1).tolist()):
@@ -173,7 +173,7 @@ class QuantisedForm(Form):
 
     def set_output(self, k: Code, block: Value, column: Value, x: Value) -> None:
         assert self.scheme is SCHEMES["q8_0"]
-        whole, scale = _quantise(k, x)
+        whole, scale = quantise_bytes(k, x)
         words = (whole + self.offset).to(I8).view(I32)
         for word in range(self.words):
             k.store(words[word], block + column * 4 + word * _WORD_BYTES)
@@ -210,12 +210,12 @@ class ScaledInputsForm(Form):
                     total.set(k.fma(w, value, total))
 
     def set_input(self, k: Code, block: Value, index: Value, x: Value) -> None:
-        whole, scale = _quantise(k, x)
+        whole, scale = quantise_bytes(k, x)
         k.store(whole.to(I8), block + index * BLOCK)
         k.store(scale.to(F16), block + BLOCK * BLOCK + index * 2)
 
 
-def _quantise(k: Code, x: Value) -> tuple[Value, Value]:
+def quantise_bytes(k: Code, x: Value) -> tuple[Value, Value]:
     """A block as integers from -127 to 127, and their scale. A NaN goes into the scale."""
     largest = (x.view(I32) & 0x7FFFFFFF).max().view(F32).at_least(1e-30)
     return k.fma(x, 127.0 / largest, ROUNDER).view(I32) - k.number(ROUNDER).view(I32), largest * (1 / 127)

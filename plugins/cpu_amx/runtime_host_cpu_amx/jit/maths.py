@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from .code import Code
-from .values import F32, I32, Value
+from .values import F32, I16, I32, Value, shaped
 
 LOG2_E = 1 / math.log(2)
 ROUNDER = 1.5 * 2**23
@@ -12,6 +12,8 @@ ROUNDER = 1.5 * 2**23
 
 _EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151287, 0.00132647241)
 """A minimax fit of 2**x from -0.5 to 0.5, within 1e-7."""
+_EXP2_SHORT = (1.0, 0.695116997, 0.227643996, 0.0770679489)
+"""The same from 0 to 1, within 9e-5: a fortieth of what rounding to bfloat16 may add."""
 
 
 def exp2(k: Code, x: Value) -> Value:
@@ -24,6 +26,19 @@ def exp2_falling(k: Code, x: Value) -> Value:
     x = x.at_least(-127.0)
     rounded = x + (ROUNDER + 127)
     return _polynomial(k, x - (rounded - (ROUNDER + 127)), _EXP2) * (rounded.view(I32) << 23).view(F32)
+
+
+def exp2_for_bf16(k: Code, x: Value) -> Value:
+    """`exp2_falling` of a block that is about to be rounded to bfloat16, in half the instructions where AVX-512 is."""
+    if "avx512dq" not in k.isa.features:
+        return exp2_falling(k, x)
+    every, down, as_usual = k.number(-1, element=I16), k.number(9, element=I32), k.number(4, element=I32)
+    name, kind, halves = "llvm.x86.avx512.mask.{}.ps.512", shaped(F32, 16), []
+    for half in (x.shuffle(range(16)), x.shuffle(range(16, 32))):
+        fraction = k.intrinsic(name.format("reduce"), kind, half, down, half, every, as_usual)
+        power = _polynomial(k, fraction, _EXP2_SHORT)
+        halves.append(k.intrinsic(name.format("scalef"), kind, power, half, half, every, as_usual))
+    return halves[0].shuffle(range(32), halves[1])
 
 
 def exp(k: Code, x: Value) -> Value:

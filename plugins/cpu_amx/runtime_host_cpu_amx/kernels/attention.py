@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from runtime_host.spec import BLOCK, PAGE_TOKENS
 
-from ..forms import MOST_TILE_ROWS
+from ..forms import MOST_TILE_ROWS, FloatForm
 from ..jit.code import WORD, Code, Word
-from ..jit.maths import LOG2_E, exp2_falling
+from ..jit.maths import LOG2_E, exp2_falling, exp2_for_bf16
 from ..jit.values import F32, I32, I64, Value
 from .heads import Heads
 from .partials import FLOOR, Partials
@@ -145,6 +145,7 @@ class _Task:
     def _soften(self, size: Value, start: Value, end: Value) -> None:
         """Turn scores into weights. The two passes are apart so that one line's latency hides behind the next's."""
         k, layout, form = self.k, self.layout, self.values
+        exp2 = exp2_for_bf16 if isinstance(form, FloatForm) and form.native else exp2_falling
         for line in k.range(0, size):
             maxima = k.variable(FLOOR, PAGE_TOKENS)
             for index in k.range(start, end):
@@ -154,7 +155,7 @@ class _Task:
             partial = self.fresh + line * layout.bytes
             largest, total = k.load(F32, partial + layout.largest).splat(PAGE_TOKENS), k.variable(0.0, PAGE_TOKENS)
             for index in k.range(start, end):
-                weight = exp2_falling(k, k.load(F32, self._scores_at(line, index), PAGE_TOKENS) - largest)
+                weight = exp2(k, k.load(F32, self._scores_at(line, index), PAGE_TOKENS) - largest)
                 total.set(total + weight)
                 form.encode(k, weight, self.weights + (index * form.tile_rows + line) * form.row_bytes)
             k.store(total.sum(), partial + layout.weight)
@@ -162,13 +163,19 @@ class _Task:
     def _mix(self, span: _Span, following: _Span, last: Value, size: Value, start: Value, end: Value) -> None:
         """Sum the values. The span's last lines fetch the keys that come next meanwhile."""
         k, form = self.k, self.values
+
+        def wanted(index: Value) -> Value:
+            near = self._page(span, (index + 1).at_most(end - 1)) + self.key_bytes
+            return last.where(self._page(following, index.at_most(end - 1)), near)
+
         for block in k.range(0, self.heads.blocks):
             offset = block * form.block_bytes
             for tile in form.tiles(k, size):
+                # It is found a page early, or LLVM would fill the wait for it with more loads than there are registers.
+                ahead = k.variable(wanted(start) + offset)
                 for index in k.range(start, end):
-                    near = self._page(span, (index + 1).at_most(end - 1)) + self.key_bytes
-                    ahead = k.variable(last.where(self._page(following, index), near) + offset)
                     tile.add(self.weights, index, self._page(span, index) + self.key_bytes + offset, ahead)
+                    ahead.set(wanted(index + 1) + offset)
                 tile.store(self.fresh + block * (BLOCK * 4), self.layout.bytes)
 
     def _page(self, span: _Span, index: Value) -> Value:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from runtime_host.spec import BLOCK, Codecs, Format
 
 from ..forms import Form, QuantisedForm, ScaledInputsForm, blocks_for, form_for
-from ..forms.coded import CodedKeysForm, CodedValuesForm
+from ..forms.coded import ByteKeysForm, CodedKeysForm, CodedValuesForm
 from ..jit.code import WORD, Code
 from ..jit.isa import Isa
 from ..jit.values import F32, I64, Value
@@ -96,7 +96,8 @@ class CodedHeads(Heads):
         return self.size // self.codecs.keys.run
 
     def forms(self, isa: Isa) -> tuple[CodedKeysForm, CodedValuesForm]:
-        return CodedKeysForm(isa, self.codecs.keys), CodedValuesForm(isa, self.codecs.values)
+        keys = CodedKeysForm if 8 % self.codecs.keys.bits else ByteKeysForm
+        return keys(isa, self.codecs.keys), CodedValuesForm(isa, self.codecs.values)
 
     def keep(self, k: Code, key: Value, value: Value, head: Value, token: Value) -> None:
         (key_form, value_form), fault = self.forms(k.isa), k.variable(0.0)
