@@ -1,7 +1,9 @@
 """What a model's own files say about generating with it."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from runtime_host.routing import explain
@@ -25,8 +27,17 @@ class ModelText(NamedTuple):
     end_tokens: frozenset[int]
 
 
-def read_model_text(artifact: Artifact) -> ModelText:
+def read_model_text(artifact: Artifact, embedded: Mapping[str, bytes] | None = None) -> ModelText:
+    """`embedded` is what a backend's `text_files` gave."""
     path = artifact.path
+    if embedded:
+        with TemporaryDirectory() as folder:
+            for name, content in embedded.items():
+                Path(folder, Path(name).name).write_bytes(content)
+            try:
+                return read_model_text(Artifact(Path(folder)))
+            except LoadError as error:
+                raise LoadError(str(error).replace(folder, str(path))) from error
     if artifact.runtime_class == "llama-cpp":
         from .gguf_text import GgufText
 

@@ -25,7 +25,8 @@ class Grammars:
 
     async def handle(self, lark_source: str, param: str) -> int:
         """For `Generation.grammar`. The grammar lives while this very object does, in the cache or anywhere else."""
-        if (reason := self._worker.wait().info.capability("grammars")) is not True:
+        info = self._worker.wait().info
+        if (reason := info.capability("grammars")) is not True and info.capability("schemas") is not True:
             raise RequestError(reason, param, "unsupported_parameter")
         if len(lark_source) > MOST_CHARACTERS:
             raise RequestError(f"The grammar for {param} is over {MOST_CHARACTERS} characters long.", param)

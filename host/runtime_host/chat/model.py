@@ -10,9 +10,10 @@ from pathlib import Path
 from runtime_host.serving import Worker
 from runtime_host.spec import GRAPH_CLASSES, Generation, Sampling
 
+from . import opaque
 from .checked import RequestError
 from .defaults import read_model_text, sampling_fields
-from .formats.grammar import reply_grammar
+from .formats.grammar import answer_grammar, reply_grammar
 from .formats.layout import Layout
 from .grammars import Grammars
 from .planning import grammar_need, plan_reply
@@ -29,16 +30,15 @@ SMALLEST_TOP_P = 1e-9
 class Model:
     def __init__(self, worker: Worker, chat_template: Path | None = None) -> None:
         """Read the model's text files while its worker loads the weights, then wait for it."""
-        if worker.artifact.runtime_class not in GRAPH_CLASSES:
-            worker.wait()
+        embedded = {} if worker.artifact.runtime_class in GRAPH_CLASSES else worker.wait().text_files
         source = chat_template and read_template(chat_template)
-        tokenizer, self._sampling, self._end_tokens = read_model_text(worker.artifact)
+        tokenizer, self._sampling, self._end_tokens = read_model_text(worker.artifact, embedded)
         source = source or (tokenizer.chat_template and tokenizer.get_chat_template())
         self.worker = worker
         self.vocabulary = Vocabulary(tokenizer.backend_tokenizer)
         self._template = Template(tokenizer, source) if source else None
         self._grammars = Grammars(worker, tokenizer.backend_tokenizer, self._end_tokens)
-        self.backend, self.info, self.strategy = worker.wait()
+        self.backend, self.info, self.strategy, _ = worker.wait()
 
     @property
     def prints_date(self) -> bool:
@@ -87,7 +87,11 @@ class Model:
             self.check_tokens(prompt.tokens, param)
             if len(prompt.tokens) + min(generation.max_tokens, 1) > self.info.context:
                 raise self._too_long(str(len(prompt.tokens)), param)
+            opaque.check_prompt(self.info, request, generation.sampling, self.vocabulary, prompt.tokens)
         layout = plan_reply(request, template, text, self.vocabulary)
+        if layout and request.constraint and opaque.schema_suffices(self.info, request):
+            opaque.check_layout(self.info, request, layout)
+            return prompts, generation, layout, answer_grammar(request.constraint)
         held = (request.tools or request.constraint) and self.info.capability("grammars") is True
         return prompts, generation, layout, reply_grammar(layout) if layout and held else None
 
@@ -131,7 +135,7 @@ class Model:
             sampling_seed=secrets.randbits(63) if request.seed is None else request.seed % 2**64,
             stop_tokens=frozenset(stops if request.ignore_eos else stops | self._end_tokens),
             alternatives=request.logprobs,
-            namespace=request.cache_salt,
+            namespace=opaque.namespace(self.info, request, sampling),
             cache_precision=request.cache_precision,
         )
 
@@ -141,11 +145,13 @@ class Model:
             ("echo", "prompt_logprobs", request.logprobs is not None and request.echo),
             ("logit_bias", "logit_bias", sampling.logit_bias),
             ("repetition_penalty", "penalties", sampling.repetition_penalty != 1),
+            ("repetition_penalty", "repetition_penalty", sampling.repetition_penalty != 1),
+            ("min_p", "min_p", sampling.min_p),
             ("frequency_penalty", "penalties", sampling.frequency_penalty),
             ("presence_penalty", "penalties", sampling.presence_penalty),
-            (held := grammar_need(request), "grammars", held),
+            (held := grammar_need(request), "grammars", held and not opaque.schema_suffices(self.info, request)),
         ):
-            if used and (reason := self.info.capability(capability)) is not True:
+            if used and (reason := opaque.capability(self.info, capability)) is not True:
                 raise RequestError(reason, param, "unsupported_parameter")
 
     def _check_size(self, text: str, param: str) -> None:

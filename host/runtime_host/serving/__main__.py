@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import closing, nullcontext, suppress
 from typing import cast
 
@@ -34,12 +35,14 @@ def main(host: Host) -> None:
             print(line, file=sys.stderr)
         engine, certificate = cast(Engine, route.engine), route.certificate
         tier = disk_tier(engine, options.cache_disk) if options.cache_disk else None
+        backend = next(listing.backend for listing in listings if listing.name == route.backend)
+        texts: Mapping[str, bytes] = getattr(backend, "text_files", lambda artifact: {})(load.artifact)
     except Exception as error:
         host.send(LoadError(explain(error)))
         return
     with closing(engine), closing(tier) if tier else nullcontext():
         gc.freeze()
-        host.send(Loaded(route.backend, engine.describe(), certificate.name if certificate else None))
+        host.send(Loaded(route.backend, engine.describe(), certificate.name if certificate else None, texts))
         run(engine, Scheduler(engine, certificate.slot if certificate else None, tier), tier, host)
 
 

@@ -7,7 +7,7 @@ Staged answers Stage.
 
 import pickle
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from runtime_host.scheduler import Job
@@ -35,6 +35,7 @@ class Loaded(NamedTuple):
     backend: str
     info: EngineInfo
     strategy: str | None
+    text_files: Mapping[str, bytes]
 
 
 class Submit(NamedTuple):

@@ -29,6 +29,7 @@ from .ops import (
 from .plan import LONGEST_NUMBER, Admit, Decode, Emit, Finish, Generation, Prefill, Retire, TickEvents, TickPlan
 from .progress import progress
 from .recurrent import CausalConv, GatedDelta
+from .rules import check_plan
 from .sampling import (
     COLDEST,
     GOLDEN,
@@ -154,6 +155,7 @@ __all__ = [
     "cache_folder",
     "cache_load",
     "cache_save",
+    "check_plan",
     "columns",
     "decode",
     "encode",

@@ -1,7 +1,5 @@
 """The grammar of a whole reply: a thought, then text, calls or a constrained answer."""
 
-from typing import assert_never
-
 import regex
 
 from ..checked import RequestError
@@ -23,6 +21,11 @@ def reply_grammar(layout: Layout) -> str:
         if not layout.in_thought:
             thought = f"({lark.text(thinking.open)} {thought})?"
     return lark.source(f"{thought} {_answer(lark, layout)}")
+
+
+def answer_grammar(constraint: Constraint) -> str:
+    """The answer alone, as one schema or regular expression."""
+    return f"start: {_one_rule(constraint)}"
 
 
 def _answer(lark: Lark, layout: Layout) -> str:
@@ -63,18 +66,20 @@ def _calls(lark: Lark, layout: Layout, calls: Calls) -> str:
 
 
 def _constrained(lark: Lark, constraint: Constraint) -> str:
+    return _tagged(lark, constraint) if isinstance(constraint, StructuralTags) else lark.rule(_one_rule(constraint))
+
+
+def _one_rule(constraint: Constraint) -> str:
     match constraint:
         case JsonObject():
-            return lark.rule(json_rule({"type": "object"}, True, constraint.param))
+            return json_rule({"type": "object"}, True, constraint.param)
         case JsonSchema():
-            return lark.rule(json_rule(constraint.json_schema, constraint.strict, constraint.param))
+            return json_rule(constraint.json_schema, constraint.strict, constraint.param)
         case Regex():
-            return lark.rule(regex_rule(constraint.pattern, constraint.param))
+            return regex_rule(constraint.pattern, constraint.param)
         case OneOf():
-            return lark.rule(choice_rule(constraint.choices, constraint.param))
-        case StructuralTags():
-            return _tagged(lark, constraint)
-    assert_never(constraint)
+            return choice_rule(constraint.choices, constraint.param)
+    raise TypeError(f"{constraint.type} is more than one rule")
 
 
 def _tagged(lark: Lark, tags: StructuralTags) -> str:

@@ -1,0 +1,74 @@
+"""The Device against transformers and the reference, in the batches that an Engine makes."""
+
+import shutil
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from runtime_host.executor import open_engine
+from runtime_host.executor.lowering import compile_graph, with_spaces
+from runtime_host.models import load_model
+from runtime_host.scheduler import Job
+from runtime_host.spec import Artifact, Batch, Generation, KVSpace, LoadError, Options, Sampling, Strategy
+from runtime_host.verify.reference import ReferenceDevice
+from runtime_host_metal_mlx.device import MlxDevice
+from support.engines import Driver
+from support.running import MOST_ROWS, Sequences, model_logits, random_tokens
+from support.tiny_models import oracle_logits, save_tiny_model
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_moe", "gemma4"])
+def test_sequences_of_unlike_lengths_match_transformers_in_one_batch(device, tmp_path, model_type):
+    model = load_model(save_tiny_model(tmp_path, model_type))
+    sequences = [random_tokens(count, count) for count in (150, 3, 45, 41)]
+    program = compile_graph(model.decoder, device, MOST_ROWS, MOST_ROWS)
+    for tokens, ours in zip(sequences, Sequences(device, model.spaces, 4).run(program, sequences, 20), strict=True):
+        np.testing.assert_allclose(ours, oracle_logits(tmp_path, tokens), atol=2e-3)
+
+
+@pytest.mark.skipif(not mx.metal.is_available() and not shutil.which("g++"), reason="MLX fuses ops with g++")
+def test_the_way_that_a_gpu_runs_gives_the_same_logits(tmp_path):
+    model, tokens = load_model(save_tiny_model(tmp_path, dtype="float16")), random_tokens(40)
+    np.testing.assert_allclose(
+        model_logits(MlxDevice(fused=True), model, tokens), oracle_logits(tmp_path, tokens), atol=0.05
+    )
+
+
+def test_keys_and_values_in_q8_0_are_rounded_as_the_reference_rounds_them(device, tmp_path):
+    plain = load_model(save_tiny_model(tmp_path, head_dim=32, num_hidden_layers=1))
+    model, tokens = with_spaces(plain, format="q8_0"), random_tokens(40)
+    ours, rounded = model_logits(device, model, tokens), model_logits(ReferenceDevice(), model, tokens)
+    assert abs(ours - rounded).mean() < abs(model_logits(device, plain, tokens) - rounded).mean() / 20
+
+
+def test_a_coded_kv_format_is_refused(device):
+    with pytest.raises(LoadError, match="not in qjl"):
+        device.page_bytes(KVSpace("kv", 1, 1, 128, "qjl"))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "gemma3_text"])
+def test_batches_drafts_and_cached_prefixes_give_the_reference_s_replies(tmp_path, model_type):
+    """Drafts that are turned down roll recurrent state back, and the second round starts from copied pages."""
+    folder, start = save_tiny_model(tmp_path, model_type), random_tokens(10) * 7
+    ways = Sampling(temperature=0), Sampling(top_k=20, top_p=0.9), Sampling(repetition_penalty=0.5, temperature=0.3)
+    jobs = [Job(n, [*start, n, *start[:n]], Generation(30, way, n)) for n, way in enumerate(ways)]
+    expected = Driver(open_engine(ReferenceDevice(), Artifact(folder), Options(kv_tokens=1024))).schedule(jobs)
+
+    engine = Driver(open_engine(MlxDevice(), Artifact(folder), Options(kv_tokens=1024)))
+    slot = engine.strategy_register(Strategy("prompt_lookup")).slot
+    for _ in range(2):
+        assert engine.schedule(jobs, slot, steps=4) == expected
+    engine.close()
+
+
+def test_a_step_updates_the_pool_in_place(device, tmp_path):
+    model = load_model(save_tiny_model(tmp_path))
+    program, pages = compile_graph(model.decoder, device, 1, 1), 400
+    sequences = Sequences(device, model.spaces, longest=32 * pages)
+    one_array = pages * device.page_bytes(model.spaces[0]) // 4
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    for position in range(3):
+        program(Batch([sequences.segment(0, position, 1)], [5], [0]))
+    assert mx.get_peak_memory() - before < one_array // 4
