@@ -145,7 +145,8 @@ class Subject:
 
     @cached_property
     def text(self) -> ModelText:
-        return read_model_text(self.artifact)
+        embedded = getattr(self.listing.backend, "text_files", lambda artifact: {})
+        return read_model_text(self.artifact, embedded(self.artifact))
 
     def prompt(self, variant: int = 0) -> list[int]:
         """More than two pages, where the context allows. No two variants begin alike."""

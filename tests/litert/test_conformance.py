@@ -1,0 +1,8 @@
+import pytest
+
+from support.litert_files import TINY
+
+
+@pytest.mark.conformance("litert", model=TINY)
+def test_conformance(conformance):
+    conformance()

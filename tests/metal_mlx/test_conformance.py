@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.mark.conformance("metal_mlx")
+def test_conformance(conformance):
+    conformance()
