@@ -10,7 +10,7 @@ from runtime_host.executor.lowering import compile_graph, with_spaces
 from runtime_host.models import load_model
 from runtime_host.spec import Batch, Embed, KVSpace, Linear, LoadError
 from support.running import MOST_ROWS, Sequences, model_logits, random_tokens
-from support.tiny_models import edit_config, oracle_logits, save_tiny_model
+from support.tiny_models import GEMMA_EXPERTS, SHARED_KEYS, edit_config, oracle_logits, save_tiny_model
 
 TOKENS = random_tokens(70)
 AWKWARD = {"hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 6, "head_dim": 24}
@@ -21,14 +21,7 @@ GEMMA_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e5},
     "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
 }
-SHARED_KEYS = {
-    "num_hidden_layers": 6,
-    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"] + 3 * ["sliding_attention"],
-    "num_kv_shared_layers": 3,
-    "use_double_wide_mlp": True,
-}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
-GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32}
 
 CASES = {
     "llama": ("llama", {}),

@@ -38,6 +38,13 @@ FAMILIES = {
     "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None},
 }
 """What each architecture needs besides SIZES, to be tiny and still have every kind of layer."""
+SHARED_KEYS = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_TOWER = {
     "vision_config": {
@@ -110,8 +117,12 @@ def edit_config(folder, *removed, **changed):
 
 def oracle_logits(folder, tokens, position=0):
     """transformers' float32 logits for one sequence, as an array of (tokens, vocabulary)."""
+    return oracle(folder, tokens, position).logits[0].numpy()
+
+
+def oracle(folder, tokens, position=0, **wanted):
     loader = _loader(json.loads((folder / "config.json").read_text())["model_type"])
     model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     positions = torch.arange(position, position + len(tokens))
     with torch.no_grad():
-        return model(torch.tensor([list(tokens)]), position_ids=positions[None]).logits[0].numpy()
+        return model(torch.tensor([list(tokens)]), position_ids=positions[None], **wanted)
