@@ -58,6 +58,10 @@ class Program(Protocol):
 
 
 class Device(Protocol):
+    """A Device whose library gives a product, or attention, in the 16-bit type of its operands, and not in float32,
+    says so with `rounds_results = True`. Verification then allows for that rounding too.
+    """
+
     @property
     def arithmetic_id(self) -> str:
         """Changes whenever any result could: with the device kind, the kernels' source or their compiler."""

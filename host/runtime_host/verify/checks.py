@@ -159,9 +159,10 @@ class Checker:
             return _joined(_expected(graph, rows, Oracle(only_picks=judge is _row_figures, **settings)))
 
         expected = oracle()
+        rounded = oracle(rounding=True, rounds_results=getattr(self._device, "rounds_results", False))
         finite = np.nan_to_num(expected, posinf=0, neginf=0)
         sizes = np.maximum(abs(finite).max(axis=1, keepdims=True), _rms(finite)) + np.finfo(np.float32).tiny
-        rounding, edges = _distance(oracle(rounding=True), expected) / sizes, np.zeros_like(sizes)
+        rounding, edges = _distance(rounded, expected) / sizes, np.zeros_like(sizes)
         coded = any(isinstance(op, Store) and op.space.format not in FLOAT_TYPES for op in graph.ops)
         for nudge in (1, -1) if coded else ():
             edges = np.maximum(edges, _distance(oracle(nudge=nudge), expected).max(axis=1, keepdims=True) / sizes)

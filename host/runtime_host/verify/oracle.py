@@ -28,10 +28,13 @@ class Oracle(ReferenceDevice):
 
     formats: Set[Format] = frozenset(get_args(Format))
 
-    def __init__(self, rounding: bool = False, nudge: int = 0, only_picks: bool = False) -> None:
+    def __init__(
+        self, rounding: bool = False, nudge: int = 0, only_picks: bool = False, rounds_results: bool = False
+    ) -> None:
         """A `nudge` of 1 and one of -1, between them, push each stored value that is on a code's edge over it."""
         super().__init__()
         self._rounding, self._nudge, self._only_picks = rounding, nudge, only_picks
+        self._rounds_results = rounding and rounds_results
         self._rng = np.random.default_rng(0)
 
     def compile(self, graph: Graph, most_rows: int, most_picks: int) -> spec.Program:
@@ -42,10 +45,9 @@ class Oracle(ReferenceDevice):
             case spec.Linear():
                 x, format = values[op.x], op.weight.format
                 if self._rounding:
-                    format = format if format in FLOAT_TYPES else "q8_0"
-                    x = spec.decode(spec.encode(x, format), format)
+                    x = _rounded(x, format if format in FLOAT_TYPES else "q8_0")
                 rows, index = _distinct_rows(op.weight)
-                return self._blurred((x @ rows.T)[:, index], HALF_STEP["f32"])
+                return self._result(self._blurred((x @ rows.T)[:, index], HALF_STEP["f32"]), format)
             case spec.Store() if self._nudge:
                 values = {x: values[x] + self._noise(values[x], NUDGE * self._nudge) for x in op.sources}
             case spec.Attend():
@@ -54,7 +56,7 @@ class Oracle(ReferenceDevice):
                 if self._only_picks:  # A row of NaN is skipped, and nobody reads its result.
                     queries = np.where(np.isin(np.arange(len(queries)), batch.picks)[:, None], queries, np.nan)
                 mixed = np.stack(list(self._attend(op, queries, batch)))
-                return self._blurred(mixed, step)
+                return self._result(self._blurred(mixed, step), op.space.format)
             case spec.Map("log") if self._rounding:  # Near 1, a logarithm is often good only to a fixed place.
                 logs = super()._evaluate(op, values, floats, batch)
                 return logs + self._noise(np.ones_like(logs), HALF_STEP["f32"])
@@ -63,6 +65,9 @@ class Oracle(ReferenceDevice):
     def _mix(self, query: Floats, keys: Floats, values: Floats, scale: float) -> Floats:
         return query if np.isnan(query).all() else super()._mix(query, keys, values, scale)
 
+    def _result(self, rows: NDArray[Any], format: Any) -> NDArray[Any]:
+        return _rounded(rows, format) if self._rounds_results and format in FLOAT_TYPES else rows
+
     def _blurred(self, rows: NDArray[Any], step: float) -> NDArray[Any]:
         return rows + self._noise(rows, step) if self._rounding else rows
 
@@ -70,6 +75,10 @@ class Oracle(ReferenceDevice):
         sizes = np.sqrt(np.square(rows).mean(axis=1, keepdims=True))
         noise: Floats = (self._rng.uniform(-1, 1, rows.shape) * step * sizes).astype(np.float32)
         return noise
+
+
+def _rounded(rows: Floats, format: Format) -> Floats:
+    return spec.decode(spec.encode(rows, format), format)
 
 
 def _distinct_rows(weight: Weight) -> tuple[NDArray[np.float64], list[int]]:

@@ -17,6 +17,7 @@ class MlxDevice:
     exact: Capability = "MLX chooses its kernels by the batch's shape, so a row's last bits depend on its neighbours."
     ops = OPS
     formats = FORMATS
+    rounds_results = True
 
     def __init__(self, fused: bool | None = None) -> None:
         """`fused` is how a GPU runs: runs of elementwise ops are compiled, and attention is in the keys' own type.
