@@ -274,7 +274,7 @@ class Builder:
     @_add.register
     def _(self, op: spec.Experts) -> None:
         shop, number, weights = self._shop, op.shares.width, (op.gate, op.up, op.down)
-        forms, (rows, any_rows) = [form_for(shop.isa, weight.format) for weight in weights], self._counts(op)
+        forms, (rows, _) = [form_for(shop.isa, weight.format) for weight in weights], self._counts(op)
         most = self._feed.most_picks if op.picked else self._feed.most_rows
         assign = experts.Assign(number, op.count, max(form.tile_rows for form in forms))
         slots, stride = most * op.count + number * assign.spare, blocks_for(op.width) * BLOCK * 4 + LINE
@@ -294,7 +294,7 @@ class Builder:
         self.scratch_bytes = max(self.scratch_bytes, products + (most + assign.spare) * 2 * BLOCK * 4)
 
         arguments = assign.Arguments._make((rows, *self._at(op.shares), visits.address, groups, busy))
-        self.stages.append(Stage(any_rows, 1, [self._call(assign, arguments)]))
+        self.stages.append(Stage(self._records.words([1]), 1, [self._call(assign, arguments)]))  # Even with no rows.
         for format, encoded in {op.gate.format: matrices[0].encoded, op.up.format: matrices[1].encoded}.items():
             self._by_row(op, experts.Spread(format, op.width, op.count), encoded, self._at(op.x), visits)
         widen = experts.Widen(op.function, tuple(weight.format for weight in weights), op.width, op.inner)
