@@ -116,7 +116,7 @@ def main(format, *names):
         read = sum(weight.size * share for _, weight, share in used)
         sums = sum(math.prod(weight.shape) * share * (1 if op.picked else PROMPT) for op, weight, share in used)
         print(
-            f"{name:<15}{len(model.hidden):>3} layers  decode {step * 1e3:6.2f} ms, {read / step / 1e9:5.1f} GB/s  "
+            f"{name:<15}{len(model.hidden) - 1:>3} layers  decode {step * 1e3:6.2f} ms, {read / step / 1e9:5.1f} GB/s  "
             f"prefill {prompt * 1e3:6.0f} ms, {2 * sums / prompt / 1e9:5.0f} GFLOP/s"
         )
 

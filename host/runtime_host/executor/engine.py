@@ -1,8 +1,11 @@
 """The Engine that every Device shares: it turns plans into batches, and results into events."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
 
 from runtime_host.spec import (
+    Adapter,
     Batch,
     Certificate,
     Draw,
@@ -10,8 +13,10 @@ from runtime_host.spec import (
     EngineInfo,
     Exactness,
     Floats,
-    Program,
+    HostError,
+    Obstacle,
     Segment,
+    StateError,
     Strategy,
     TickEvents,
     TickPlan,
@@ -23,6 +28,7 @@ from .grammars import Grammar, Lexicon
 from .keeper import Keeper
 from .lane import Lane
 from .pages import Scope
+from .programs import Programs
 from .spaces import Spaces
 from .speculation import MOST_DRAFTS, Speculator
 from .stages import Stages
@@ -34,7 +40,7 @@ class Executor(Keeper):
     def __init__(
         self,
         spaces: Spaces,
-        program: Program,
+        programs: Programs,
         info: EngineInfo,
         strategies: Callable[[Strategy], Speculator],
         stages: Stages,
@@ -43,7 +49,7 @@ class Executor(Keeper):
         super().__init__(spaces, identity)
         self._load_strategy, self._stages = strategies, stages
         self._speculators: list[Speculator] = []
-        self._device, self._program, self._info = spaces.device, program, info
+        self._device, self._programs, self._info = spaces.device, programs, info
         self._grammars: dict[int, Grammar] = {}
         self._sequence = 0
 
@@ -53,8 +59,8 @@ class Executor(Keeper):
 
     @hookimpl
     def tick(self, plan: TickPlan) -> TickEvents:
-        strategies = len(self._speculators)
-        validate(plan, self._sequence, self._lanes, self._leases, self._info, self._spaces, strategies, self._grammars)
+        known = len(self._speculators), self._grammars, self._programs
+        validate(plan, self._sequence, self._lanes, self._leases, self._info, self._spaces, *known)
         self._sequence = plan.sequence
         for retire in plan.retires:
             self._lanes.pop(retire.lane).state.close(retire.publish)
@@ -100,7 +106,21 @@ class Executor(Keeper):
     def _step(
         self, work: Sequence[tuple[Lane, int]], drafts: Mapping[Lane, Sequence[int]], emits: Mapping[int, Emit]
     ) -> None:
-        """Run the next `rows` tokens of each lane, and then its drafts, as one batch."""
+        """Run the next `rows` tokens of each lane, and then its drafts: in one batch, and another for each probe."""
+        work = sorted(work, key=lambda item: (_probe(item), item[0].generation.adapter or 0))
+        for _, alike in groupby(work, _probe):
+            self._run([*alike], drafts, emits)
+
+    def _run(
+        self, work: Sequence[tuple[Lane, int]], drafts: Mapping[Lane, Sequence[int]], emits: Mapping[int, Emit]
+    ) -> None:
+        generations = [lane.generation for lane, _ in work]
+        try:
+            program = self._programs.prepare(generations)
+        except HostError as error:
+            for lane, _ in work:
+                lane.fail(emits[lane.id], str(error))
+            return
         segments: list[Segment] = []
         tokens: list[int] = []
         picks: list[int] = []
@@ -115,13 +135,27 @@ class Executor(Keeper):
             tokens += lane.tokens[lane.position : lane.position + rows]
             tokens += extra
             ends.append(len(draws))
-        drawn = self._program(Batch(segments, tokens, picks, draws)).drawn
+        drawn = self._programs.run(program, Batch(segments, tokens, picks, draws), generations, ends)
         for (lane, rows), start, end in zip(work, (0, *ends), ends, strict=False):
             lane.advance(rows, drafts.get(lane, ()), drawn[start:end], emits[lane.id])
 
     @hookimpl
     def forward_stage(self, tokens: Sequence[int], start: int, end: int | None, hidden: Floats | None) -> Floats | int:
         return self._stages.run(self._spaces, tokens, start, end, hidden)
+
+    @hookimpl
+    def lora_load(self, folders: Sequence[Path]) -> list[Adapter]:
+        return self._programs.load(folders)
+
+    @hookimpl
+    def lora_unload(self, handle: int) -> None:
+        if any(lane.generation.adapter == handle for lane in self._lanes.values()):
+            raise StateError(Obstacle.BUSY, f"A lane is running with adapter {handle}.")
+        self._programs.unload(handle)
+
+    @hookimpl
+    def steering_register(self, neurons: Collection[tuple[int, int]]) -> None:
+        self._programs.steer(neurons)
 
     @hookimpl
     def strategy_register(self, strategy: Strategy) -> Certificate:
@@ -147,3 +181,8 @@ class Executor(Keeper):
     @hookimpl
     def close(self) -> None:
         self._device.close()
+
+
+def _probe(item: tuple[Lane, int]) -> str:
+    probe = item[0].generation.probe
+    return probe.of if probe else ""

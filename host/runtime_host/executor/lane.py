@@ -81,11 +81,11 @@ class Lane:
         drawing = len(drafts) + 1 if position == len(self.tokens) < self.end else 0
         scores = drawn[: len(drawn) - drawing]
         if any(score.token < 0 for score in scores):
-            return self._fail(emit)
+            return self.fail(emit)
         emit.scores += scores
         for result, draft in zip(drawn[len(scores) :], (*drafts, None), strict=False):
             if result.token < 0:
-                return self._fail(emit)
+                return self.fail(emit)
             self._remember(len(self.tokens), (result.token,))
             position = len(self.tokens)
             self.tokens.append(result.token)
@@ -103,11 +103,12 @@ class Lane:
             self.state.resize(position)
         self.state.settle(position)
 
-    def _fail(self, emit: Emit) -> None:
+    def fail(self, emit: Emit, reason: str | None = None) -> None:
         self.finished = True
         self.state.rewind()  # Nothing more of it is cached.
         emit.finish = Finish.ERROR
-        emit.error = (self.guide and self.guide.error) or "The model produced a logit that is not a finite number."
+        reason = reason or (self.guide.error if self.guide else None)
+        emit.error = reason or "The model produced a logit that is not a finite number."
 
     def _remember(self, at: int, tokens: Sequence[int]) -> None:
         if len(self._history):

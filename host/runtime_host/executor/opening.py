@@ -19,12 +19,17 @@ from runtime_host.spec import (
 
 from .engine import Executor
 from .identity import graph_digest, host_digest
-from .lowering import compile_graph, lower, shrinks, with_spaces
+from .lowering import lower, shrinks, with_spaces
+from .programs import Programs
 from .sizing import divide
 from .spaces import Spaces
 from .stages import Stages
 from .strategies import load_strategy
 
+FEATURES = (
+    *("seeds", "state", "variants", "strategies", "grammars"),
+    *("logprobs", "prompt_logprobs", "logit_bias", "penalties"),
+)
 LANES = 32
 TICK_ROWS = 256
 """Enough rows to keep a CPU's products at full speed, and few enough that a new request waits little."""
@@ -52,17 +57,17 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
     taps = {str(layer): op for layer, op in enumerate(model.hidden)}
     tapped = lower(Graph(taps, model.sampler.effects), device, options.quantize)
     graph = Graph({}, tapped.effects)
-    program = compile_graph(graph, device, rows, rows)
+    hidden = list(tapped.outputs.values())
+    programs = Programs(device, model, graph, hidden, rows)
     lanes, pages, page_bytes, sizes = divide(device, model.spaces, options, lanes, rows, model.context)
     for space, size in sizes.items():
         device.allocate(space, size)
     spaces = Spaces(device, sizes, pages, lanes + SPARE_SEQUENCES)
     precision = options.quantize or model.precision
-    features = ("seeds", "state", "strategies", "grammars", "logprobs", "prompt_logprobs", "logit_bias", "penalties")
     kv = "+".join(sorted({space.format for space in model.spaces if isinstance(space, KVSpace)}))
     info = EngineInfo(
         arithmetic_id=f"{device.arithmetic_id}/{host_digest()}/{precision}/kv-{kv}",
-        capabilities={"exact": device.exact, **dict.fromkeys(features, True)},
+        capabilities={"exact": device.exact, **dict.fromkeys(FEATURES, True)},
         vocabulary=model.vocabulary,
         context=min(model.context, pages * PAGE_TOKENS),
         max_lanes=lanes,
@@ -75,6 +80,6 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
         spaces=model.spaces,
         boundaries=bool(spaces.tails),
     )
-    stages = Stages(graph, list(tapped.outputs.values()), info.vocabulary, info.context, rows)
+    stages = Stages(graph, hidden[:-1], info.vocabulary, info.context, rows)
     identity = cache(lambda: f"{info.arithmetic_id}/{graph_digest(graph)}")
-    return Executor(spaces, program, info, partial(load_strategy, device, model, info), stages, identity)
+    return Executor(spaces, programs, info, partial(load_strategy, device, model, info), stages, identity)

@@ -17,6 +17,7 @@ from runtime_host.spec import (
 )
 
 from .lane import Lane, Lease
+from .programs import Programs
 from .spaces import Spaces
 from .state import State
 
@@ -30,6 +31,7 @@ def validate(
     spaces: Spaces,
     strategies: int,
     grammars: Container[int],
+    programs: Programs,
 ) -> None:
     """Raise PlanRefused unless all of `plan` can run."""
     if plan.sequence <= last_sequence:
@@ -44,6 +46,8 @@ def validate(
             raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"no strategy has slot {admit.strategy}")
         if admit.generation.grammar is not None and admit.generation.grammar not in grammars:
             raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"no grammar has handle {admit.generation.grammar}")
+        if need := programs.problem(admit.generation):
+            raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"lane {admit.lane} needs {need}")
         state = None if admit.seed is None else _check_seed(admit, unused.pop(admit.seed, None))
         start, vacancies = (state.position, vacancies) if state else (0, vacancies - 1)
         admitted[admit.lane] = start, len(admit.tokens)

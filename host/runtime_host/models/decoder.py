@@ -53,7 +53,7 @@ class Model:
     precision: Format
     """The format that the matrices were published in."""
     hidden: tuple[Op, ...]
-    """The residual stream as it enters each layer."""
+    """The residual stream as it enters each layer, and then its picked rows as it leaves the last."""
 
     @property
     def weights(self) -> int:
@@ -100,7 +100,7 @@ class Decoder:
         hidden = [self.embedded]
         for layer in config.layers:
             hidden.append(self.layer(hidden[-1], layer))
-        graph = Graph({"logits": self.logits(self.norm(hidden.pop(), f"{self.root}.norm"))})
+        graph = Graph({"logits": self.logits(self.norm(hidden[-1], f"{self.root}.norm"))})
         spaces = dict.fromkeys(op.space for op in graph.ops if isinstance(op, Store | CausalConv | GatedDelta))
         ordered = tuple(sorted(spaces, key=lambda space: (space.name != "kv", space.name)))
         return Model(graph, ordered, config.vocab_size, self.positions, self.checkpoint.precision, tuple(hidden))

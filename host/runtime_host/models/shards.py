@@ -1,6 +1,6 @@
 """Reads a folder of safetensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePath
@@ -26,9 +26,13 @@ class Index(BaseModel):
 
 
 def read_shards(folder: Path) -> dict[str, Tensor]:
+    return read_files(shard_files(folder))
+
+
+def read_files(files: Sequence[Path]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     homes: dict[str, Path] = {}
-    for file in shard_files(folder):
+    for file in files:
         with _opened(file) as shard:
             digest = Digest(file, Stamp.of(file))
             for name in shard.offset_keys():

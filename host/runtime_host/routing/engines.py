@@ -7,6 +7,7 @@ from runtime_host.spec import (
     LoadError,
     StateHooks,
     Strategy,
+    VariantHooks,
 )
 
 from .plugins import register
@@ -16,6 +17,7 @@ OPTIONAL_HOOKS = {
     "seed_acquire": "seeds",
     "seed_release": "seeds",
     **{hook: "state" for hook in vars(StateHooks) if not hook.startswith("_")},
+    **{hook: "variants" for hook in vars(VariantHooks) if not hook.startswith("_")},
     "strategy_register": "strategies",
     "grammar_tokenizer": "grammars",
     "grammar_create": "grammars",

@@ -1,5 +1,6 @@
 """The contract between the host and its backends. Plugins import from here, not from the modules inside."""
 
+from .adapters import Adapt
 from .artifact import GRAPH_CLASSES, Artifact
 from .backend import SPEC_VERSION, Backend, DeviceBackend, EngineBackend, Options, Plugin, Target
 from .cache import cache_folder, cache_load, cache_save, write_whole
@@ -45,6 +46,7 @@ from .sampling import (
 from .sequences import SPARE_SEQUENCES, Held, Obstacle, OpState, OpStatus, Seed, StateError, StateHooks
 from .state import ENCODINGS, PAGE_TOKENS, Encoding, KVFormat, KVSpace, RecurrentSpace, StateSpace, pages_for
 from .strategy import Certificate, Exactness, Strategy
+from .variants import Adapter, Probe, Steering, VariantHooks
 from .weights import BLOCK, BLOCKS, FLOAT_TYPES, Floats, Format, Ints, Weight, decode, encode
 
 __all__ = [
@@ -70,6 +72,8 @@ __all__ = [
     "SPARE_SEQUENCES",
     "SPEC_VERSION",
     "Activation",
+    "Adapt",
+    "Adapter",
     "Admit",
     "Angles",
     "Artifact",
@@ -125,6 +129,7 @@ __all__ = [
     "PlanRefused",
     "Plugin",
     "Prefill",
+    "Probe",
     "Program",
     "RMSNorm",
     "RecurrentSpace",
@@ -142,6 +147,7 @@ __all__ = [
     "StateError",
     "StateHooks",
     "StateSpace",
+    "Steering",
     "Store",
     "Strategy",
     "Take",
@@ -149,6 +155,7 @@ __all__ = [
     "TickEvents",
     "TickPlan",
     "Unsupported",
+    "VariantHooks",
     "Weight",
     "available_bytes",
     "available_threads",

@@ -14,6 +14,7 @@ from .plan import TickEvents, TickPlan
 from .sequences import Seed, StateHooks
 from .state import Encoding, StateSpace
 from .strategy import Certificate, Strategy
+from .variants import VariantHooks
 
 Capability = Literal[True] | str
 """True, or a sentence that says why not. A request that needs the feature is refused with that sentence."""
@@ -23,8 +24,8 @@ Capability = Literal[True] | str
 class EngineInfo:
     arithmetic_id: str
     capabilities: Mapping[str, Capability]
-    """Of "exact", "seeds", "state", "strategies", "grammars", "logprobs", "prompt_logprobs", "logit_bias" and
-    "penalties"."""
+    """Of "exact", "seeds", "state", "variants", "strategies", "grammars", "logprobs", "prompt_logprobs",
+    "logit_bias" and "penalties"."""
     vocabulary: int
     context: int
     """The most tokens in one lane, prompt and reply together. One lane of this length always fits the pages."""
@@ -56,8 +57,8 @@ class Memory(NamedTuple):
     free: int
 
 
-class Engine(StateHooks, Protocol):
-    """The hooks for seeds, state, strategies and grammars are needed only with the capability of that name."""
+class Engine(StateHooks, VariantHooks, Protocol):
+    """The hooks for seeds, state, variants, strategies and grammars are needed only with that capability."""
 
     @hookspec(firstresult=True)
     def describe(self) -> EngineInfo:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .sampling import Drawn, Sampling
 from .state import Encoding
+from .variants import Probe, Steering
 
 LONGEST_NUMBER = 32
 """Under a grammar, a run of digits ends after this many tokens if it can, unless it is in text that allows letters."""
@@ -25,7 +26,7 @@ class Generation:
     alternatives: int | None = None
     """If not None, report each token's logprob and this many of the likeliest tokens."""
     namespace: str = ""
-    """Cached state is shared only within a namespace."""
+    """Cached state is shared only within a namespace, so lanes that differ in adapter or steering need their own."""
     grammar: int | None = None
     """A handle from `grammar_create`. The reply stops once the grammar is complete, or at an end token where it may be.
 
@@ -33,6 +34,10 @@ class Generation:
     """
     cache_precision: Encoding = "lossless"
     """The most tainted state that it accepts, and how its own is kept outside the pool."""
+    adapter: int | None = None
+    steering: Steering | None = None
+    probe: Probe | None = None
+    """It needs a `max_tokens` of 1."""
 
 
 class Admit(NamedTuple):

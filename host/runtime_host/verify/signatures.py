@@ -56,9 +56,9 @@ def _operand(owner: object, value: object) -> str:
         case np.ndarray():
             return str(len(value))
         case tuple():
-            return (
-                f"({', '.join('number' if isinstance(item, float | int) else _operand(owner, item) for item in value)})"
-            )
+            items = ["number" if isinstance(item, float | int) else _operand(owner, item) for item in value]
+            # An op over a set of weights needs the same kernel however many of each shape there are.
+            return f"({', '.join(items if any(isinstance(item, Op) for item in value) else sorted(set(items)))})"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 

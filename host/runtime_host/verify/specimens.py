@@ -17,7 +17,7 @@ TOKENS = 131
 def specimens(device: Device) -> list[Graph]:
     """In the Device's own ops."""
     products = [_products(format) for format in get_args(Format) if format == "f32" or format in device.formats]
-    graphs = [_rows(), _recurrences(), _windows(), *products, *map(_attention, _spaces(device))]
+    graphs = [_rows(), _adapters(), _recurrences(), _windows(), *products, *map(_attention, _spaces(device))]
     if spec.Sample in device.ops:
         graphs.append(Graph({}, (spec.Sample(_linear(Pick(_tokens(40)), 1500)),)))
     return [lower(graph, device) for graph in graphs]
@@ -31,6 +31,14 @@ def _rows() -> Graph:
     outputs: dict[str, Op] = {"largest": spec.Reduce("max", y, 9), "less": Map("less", (x, y)) * (x - y)}
     for function in get_args(get_type_hints(spec.Activation)["function"]):
         outputs[function] = spec.Activation(function, x * 3.0) + spec.Gated(function, y * 3.0, x)
+    return Graph(outputs)
+
+
+def _adapters() -> Graph:
+    x, outputs = _tokens(70), dict[str, Op]()
+    for format in ("f32", "bf16"):
+        downs, ups = zip(*((_matrix(rank, 70, format), _matrix(45, rank, format)) for rank in (19, 4)), strict=True)
+        outputs[format] = spec.Adapt(_linear(x, 45), x, spec.Input("choice", 1), downs, ups, (2.0, 0.7))
     return Graph(outputs)
 
 

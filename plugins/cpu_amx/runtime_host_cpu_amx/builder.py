@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime_host import spec
-from runtime_host.spec import BLOCK, Batch, Floats, Graph, Op, Weight
+from runtime_host.spec import BLOCK, Batch, Floats, Format, Graph, Op, Weight
 
 from .buffers import Buffer, Buffers
 from .draws import Draws
@@ -23,7 +23,7 @@ from .feed import SPARE_SLOTS, Feed
 from .forms import blocks_for, form_for
 from .jit.code import LINE, WORD
 from .jit.compiler import Kernel
-from .kernels import experts
+from .kernels import adapt, experts
 from .kernels import rows as row_kernels
 from .kernels.attention import Attention
 from .kernels.driver import Call, Phase, Recurrence
@@ -56,6 +56,7 @@ class Builder:
         self._homes: dict[Op, tuple[Buffer, int]] = {}
         self._readers: Counter[Op] = Counter()
         self._siblings: dict[tuple[Op, str], list[spec.Linear]] = defaultdict(list)
+        self._updates: dict[Op, list[spec.Adapt]] = defaultdict(list)
         self._shared: dict[tuple[str, int], int] = {}
         self._inputs: Mapping[str, Rows] = {}
         self.stages: list[Stage] = []
@@ -67,6 +68,8 @@ class Builder:
         for op in graph.ops:
             if isinstance(op, spec.Linear):
                 self._siblings[op.x, op.weight.format].append(op)
+            elif isinstance(op, spec.Adapt):
+                self._updates[op.x].append(op)
         for op in watch(graph.ops):
             self._add(op)
             if not isinstance(op, spec.Map):
@@ -155,6 +158,28 @@ class Builder:
         self.scratch_bytes = max(self.scratch_bytes, blocks * form.block_bytes)
         arguments = Product.Arguments(rows, encoded, matrix, blocks, *out.rows())
         self.stages.append(Stage(any_rows, panels[-1], [self._call(Product(format), arguments)]))
+
+    @_add.register
+    def _(self, op: spec.Adapt) -> None:
+        """One phase updates all the products of the same rows."""
+        (rows, _), calls = self._counts(op), []
+        for each in self._updates[op.x]:
+            if each in self._homes or not all(source in self._homes for source in each.sources):
+                continue
+            if isinstance(each.product, spec.Linear) and self._readers[each.product] == 1:
+                self._homes[each] = self._homes[each.product]
+                self._homes[each][0].readers += self._readers[each]
+            else:
+                self._by_row(each, Elementwise("copy", 1), self._new(each), each.width, self._at(each.product))
+            format: Format = "bf16" if all(weight.format == "bf16" for weight in each.downs + each.ups) else "f32"
+            pairs = [
+                adapt.pack(self._arena, *pair, format) for pair in zip(each.downs, each.ups, each.scales, strict=True)
+            ]
+            self.scratch_bytes = max(self.scratch_bytes, *(adapt.scratch_bytes(pair.rank) for pair in pairs))
+            arguments = adapt.Update.Arguments(rows, self._records.words(chain(*pairs)), len(pairs))
+            operands = map(self._at, (each, each.x, each.choice))
+            calls.append(self._call(adapt.Update(format, each.x.width, each.width), chain(arguments, *operands)))
+        self.stages += [Stage(rows, 1, calls)] if calls else []
 
     @_add.register
     def _(self, op: spec.Map) -> None:

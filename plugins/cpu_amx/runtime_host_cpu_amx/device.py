@@ -2,6 +2,7 @@
 
 from runtime_host.spec import (
     Activation,
+    Adapt,
     Angles,
     Capability,
     CausalConv,
@@ -31,7 +32,7 @@ from .workshop import Workshop
 class CpuDevice:
     exact: Capability = True
     ops: frozenset[type[Op]] = frozenset(
-        {RMSNorm, Angles, Rope, Activation, Gated, CausalConv, GatedDelta, Route, Experts, Sample}
+        {RMSNorm, Angles, Rope, Activation, Gated, CausalConv, GatedDelta, Route, Experts, Adapt, Sample}
     )
     formats: frozenset[Format] = frozenset({"f32", "f16", "bf16", *SCHEMES})
 

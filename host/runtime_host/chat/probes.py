@@ -1,0 +1,31 @@
+"""Jobs that measure a model, and make no text."""
+
+import asyncio
+from collections.abc import Sequence
+
+import numpy as np
+
+from runtime_host.scheduler import Job
+from runtime_host.serving import Progress, Token, Unavailable, Worker
+from runtime_host.spec import Finish, Floats, Generation, Probe
+
+
+async def output_norms(worker: Worker, tokens: Sequence[int], layers: Sequence[int], namespace: str) -> Floats:
+    """The length of each of these layers' outputs in the plain model, with a row for each position after the first."""
+    rows: list[Token] = []
+    ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def receive(progress: Progress) -> None:
+        _, drawn, scores, _, finish, error = progress
+        rows.extend(scores + drawn)
+        if finish and not ended.done():
+            ended.set_exception(Unavailable(error)) if finish == Finish.ERROR else ended.set_result(None)
+
+    generation = Generation(1, namespace=namespace, probe=Probe("norms", tuple(layers)))
+    job = Job(next(worker.job_ids), tokens, generation, score_prompt=True)
+    worker.submit([(job, receive)])
+    try:
+        await ended
+    finally:
+        worker.cancel([job.id])
+    return np.array([[norm for _, norm in norms] for _, _, norms in rows[1:]], np.float32).reshape(-1, len(layers))
