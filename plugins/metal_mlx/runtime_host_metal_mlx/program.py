@@ -62,11 +62,16 @@ class MlxProgram:
         self._written = [(op.space, op.layer) for op in graph.ops if isinstance(op, writers)]
 
     def __call__(self, batch: Batch, /) -> Result:
+        return self.start(batch)()
+
+    def start(self, batch: Batch, /) -> Callable[[], Result]:
+        """Set a step running, and return what waits for its result."""
         step = Step(batch, batch.inputs)
         outputs = self._describe(step, LAUNCH_OPS)
         state = [self._pools[space].layers[layer] for space, layer in self._written]
-        mx.eval(outputs, state, step.drawing.arrays if step.drawing else [])
-        return Result({name: np.array(x) for name, x in outputs.items()}, step.drawing.fetch() if step.drawing else ())
+        drawing = step.drawing
+        _launch(outputs, state, drawing.arrays if drawing else [])
+        return lambda: Result({name: np.array(x) for name, x in outputs.items()}, drawing.fetch() if drawing else ())
 
     def _describe(self, step: Step, launch_every: int | None = None) -> dict[str, mx.array]:
         values: dict[Op, Any] = {}
