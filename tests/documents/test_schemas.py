@@ -11,6 +11,7 @@ from referencing import Registry, Resource
 from runtime_host.documents import DocumentError
 from runtime_host.documents.reader import Document, read_json, shaped
 from runtime_host.documents.schemas import DOCUMENTS, schemas
+from support import receipts
 from support.documents import (
     FORMATS,
     GONE,
@@ -38,6 +39,7 @@ SAMPLES = {
     "model-node-binding": [hitch_lock("node")["model_node"]],
     "bundle-manifest": [own_manifest()],
     "inference-lock": [own_lock()],
+    "receipt": [receipts.sample()],
 }
 SHARED = {"atCommit", "base", "repo", "sha256"}
 """Objects with one of these fields occur many times, and have one definition."""

@@ -2,6 +2,7 @@
 
 from .app import create_app
 from .guards import Access
+from .receipts import Clerk
 from .server import serve
 
-__all__ = ["Access", "create_app", "serve"]
+__all__ = ["Access", "Clerk", "create_app", "serve"]

@@ -11,12 +11,12 @@ from starlette.middleware.cors import CORSMiddleware
 from runtime_host.chat import Model, RequestError
 from runtime_host.serving import Unavailable
 
-from . import messages, openai, responses, utilities
+from . import messages, openai, receipts, responses, utilities
 from .guards import Access, Guard
 from .http import error_response
 
 
-def create_app(models: Mapping[str, Model], access: Access) -> FastAPI:
+def create_app(models: Mapping[str, Model], access: Access, clerk: receipts.Clerk) -> FastAPI:
     """`models` holds each model under every name that it is served as."""
     cors = Middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
     app = FastAPI(
@@ -28,7 +28,7 @@ def create_app(models: Mapping[str, Model], access: Access) -> FastAPI:
         ],
         exception_handlers=dict.fromkeys((RequestError, Unavailable, HTTPException), error_response),
     )
-    app.state.models, app.state.started = models, int(time.time())
-    for routes in (openai, responses, messages, utilities):
+    app.state.models, app.state.clerk, app.state.started = models, clerk, int(time.time())
+    for routes in (openai, responses, messages, receipts, utilities):
         app.include_router(routes.router)
     return app

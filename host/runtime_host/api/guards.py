@@ -35,6 +35,8 @@ class Access:
             raise RequestError(message, code="origin_not_allowed", status=403)
 
     def check_key(self, http: HttpRequest) -> None:
+        """Notes the caller's key, which owns its receipts. A server with no key has one caller."""
+        http.state.key = self.api_key or ""
         if self.api_key is None or http.scope["path"] in OPEN_PATHS:
             return
         scheme, _, bearer = http.headers.get("authorization", "").partition(" ")

@@ -49,6 +49,7 @@ async def read_body(http: HttpRequest) -> Json:
         raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
     if not isinstance(body, dict):
         raise RequestError("The body should be a JSON object.", code="invalid_json")
+    http.state.body = data
     return body
 
 

@@ -10,6 +10,7 @@ from fastapi import Request as HttpRequest
 
 from runtime_host.chat import Model, RequestError
 
+from . import receipts
 from .http import MESSAGES_PATH, find_model, json_response, read_body
 from .messages_replies import MessageNarrator
 from .messages_requests import MessagesBody, messages_request
@@ -24,9 +25,10 @@ async def create_message(http: HttpRequest) -> Response:
     name, model = find_model(http, body.get("model"))
     fields = MessagesBody.parse(body)
     request, names = messages_request(body, fields)
+    narrator = MessageNarrator(name, fields)
     with renamed(names), _hosted_wording(model):
-        stream = await model.start(request)
-    return await MessageNarrator(name, fields).answer(http, stream, fields.stream)
+        stream = await receipts.start(http, narrator.reply["id"], model, request)
+    return await narrator.answer(http, stream, fields.stream)
 
 
 @router.post("/count_tokens")

@@ -11,6 +11,7 @@ from fastapi import Request as HttpRequest
 from runtime_host.chat import Model, Request, Stream
 from runtime_host.serving import Unavailable
 
+from . import receipts
 from .http import Json, dumps, error_body, find_model, json_response, read_body
 from .openai_replies import CHAT, COMPLETION, Shape, usage_json
 from .openai_requests import Delivery, chat_request, completion_request
@@ -53,9 +54,10 @@ async def _answer(http: HttpRequest, parse: Callable[[Json], Request], shape: Sh
     body = await read_body(http)
     name, model = find_model(http, body.get("model"))
     delivery = Delivery.parse(body)
-    stream = await model.start(parse(body))
+    reply_id = f"{shape.id_prefix}-{secrets.token_hex(12)}"
+    stream = await receipts.start(http, reply_id, model, parse(body))
     head = {
-        "id": f"{shape.id_prefix}-{secrets.token_hex(12)}",
+        "id": reply_id,
         "object": shape.chunk_object if delivery.stream else shape.whole_object,
         "created": int(time.time()),
         "model": name,

@@ -1,8 +1,9 @@
-"""OpenAI's Responses route. Nothing is stored."""
+"""OpenAI's Responses route. No response is stored."""
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
+from . import receipts
 from .http import find_model, read_body
 from .responses_replies import ResponseNarrator
 from .responses_requests import ResponsesBody, responses_request
@@ -20,5 +21,6 @@ async def create_response(http: HttpRequest) -> Response:
     toolbox = Toolbox(fields.tools, fields.tool_choice)
     request, names = responses_request(body, fields, toolbox)
     with renamed(names):
-        stream = await model.start(request := model.settled(request))
-    return await ResponseNarrator(name, fields, request, toolbox).answer(http, stream, fields.stream)
+        narrator = ResponseNarrator(name, fields, model.settled(request), toolbox)
+        stream = await receipts.start(http, narrator.reply["id"], model, request)
+    return await narrator.answer(http, stream, fields.stream)

@@ -13,6 +13,7 @@ from runtime_host.chat import Model
 
 from .app import create_app
 from .guards import Access
+from .receipts import Clerk
 
 GRACE_SECONDS = 2
 KEEP_ALIVE_SECONDS = 75
@@ -47,9 +48,11 @@ class Server(uvicorn.Server):
             worker.disconnect()
 
 
-def serve(models: Mapping[str, Model], access: Access, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+def serve(
+    models: Mapping[str, Model], access: Access, clerk: Clerk, listener: socket.socket, on_ready: Callable[[], None]
+) -> None:
     config = uvicorn.Config(
-        create_app(models, access),
+        create_app(models, access, clerk),
         loop="uvloop",
         http="httptools",
         ws="none",

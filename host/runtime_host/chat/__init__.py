@@ -4,7 +4,7 @@ from .checked import Checked, RequestError
 from .constraints import Constraint, JsonObject, JsonSchema, OneOf, Regex, StructuralTags
 from .events import CallPiece, Choice, Logprob, Reply, Usage
 from .model import Model
-from .request import Alternatives, Message, NamedTool, Request, TokenIds, Tool
+from .request import Alternatives, Message, NamedTool, Occasion, Request, TokenIds, Tool
 from .stream import Stream
 from .vocabulary import Detokenizer
 
@@ -21,6 +21,7 @@ __all__ = [
     "Message",
     "Model",
     "NamedTool",
+    "Occasion",
     "OneOf",
     "Regex",
     "Reply",

@@ -22,6 +22,7 @@ class Draft:
     def __init__(self, index: int) -> None:
         self._index, self._calls = index, 0
         self._runs: list[_Run] = []
+        self._taken: list[_Run] = []
 
     def __bool__(self) -> bool:
         return bool(self._runs)
@@ -48,7 +49,12 @@ class Draft:
     def take(self, merged: bool = False) -> list[Choice]:
         """At least one Choice, and only one if `merged`."""
         runs, self._runs = self._runs, []
+        self._taken += runs
         return [self._join(runs)] if merged or len(runs) < 2 else [self._join([run]) for run in runs]
+
+    def whole(self) -> Choice:
+        """All that has been written, taken or not. A call may be in several pieces."""
+        return self._join([*self._taken, *self._runs])
 
     def _run(self) -> _Run:
         if not self._runs:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from runtime_host.documents import Terms
 
 FREE = {"messages", "prompt", "echo", "logprobs", "constraint", "tool_choice", "cache_salt", "prompt_cache_key"}
+FREE |= {"occasion"}
 """What a request asks, as opposed to how it is answered. Every other field is locked, if only at its default."""
 BOUNDED = {"max_tokens", "tools"}
 LONGEST_MS = 10**12

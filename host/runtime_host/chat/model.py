@@ -1,14 +1,13 @@
 """A loaded model, as requests see it."""
 
 import asyncio
-import secrets
 from collections.abc import Collection
 from dataclasses import replace
-from itertools import accumulate, product
+from itertools import accumulate, chain, product, takewhile
 from pathlib import Path
 
 from runtime_host.serving import Worker
-from runtime_host.spec import GRAPH_CLASSES, Generation, Sampling
+from runtime_host.spec import GRAPH_CLASSES, Generation, Probe, Sampling
 
 from . import opaque
 from .checked import RequestError
@@ -34,11 +33,11 @@ class Model:
         source = chat_template and read_template(chat_template)
         tokenizer, self._sampling, self._end_tokens = read_model_text(worker.artifact, embedded)
         source = source or (tokenizer.chat_template and tokenizer.get_chat_template())
-        self.worker = worker
+        self.worker, self.template_source = worker, source
         self.vocabulary = Vocabulary(tokenizer.backend_tokenizer)
         self._template = Template(tokenizer, source) if source else None
         self._grammars = Grammars(worker, tokenizer.backend_tokenizer, self._end_tokens)
-        self.backend, self.info, self.strategy, _ = worker.wait()
+        self.backend, self.info, self.strategy, *_ = worker.wait()
 
     @property
     def prints_date(self) -> bool:
@@ -60,7 +59,7 @@ class Model:
         writers = []
         for index, (prompt, choice) in enumerate(product(prompts, range(request.n))):
             limit = min(generation.max_tokens, self.info.context - len(prompt.tokens))
-            own = replace(generation, max_tokens=limit, choice=choice)
+            own = replace(generation, max_tokens=limit, choice=choice, probe=prompt.probe)
             writers.append(Writer(index, prompt, own, request.stop, self.vocabulary, layout))
         return Stream(self.worker, writers)
 
@@ -88,6 +87,8 @@ class Model:
             if len(prompt.tokens) + min(generation.max_tokens, 1) > self.info.context:
                 raise self._too_long(str(len(prompt.tokens)), param)
             opaque.check_prompt(self.info, request, generation.sampling, self.vocabulary, prompt.tokens)
+        if request.candidates:
+            prompts = self._probed(prompts, request)
         layout = plan_reply(request, template, text, self.vocabulary)
         if layout and request.constraint and opaque.schema_suffices(self.info, request):
             opaque.check_layout(self.info, request, layout)
@@ -116,6 +117,17 @@ class Model:
         texts = list(map(Detokenizer(self.vocabulary, show_special=True).add, given))
         return Prompt(given, True, "".join(texts), [0, *accumulate(map(len, texts))])
 
+    def _probed(self, prompts: list[Prompt], request: Request) -> list[Prompt]:
+        if request.max_tokens != 1 or len(request.candidates) != len(prompts) or not all(request.candidates):
+            raise RequestError("candidates needs some tokens for each prompt, and a max_tokens of 1.", "candidates")
+        self.check_tokens([*chain(*request.candidates)], "candidates")
+        columns = zip(*(prompt.tokens[:-1] for prompt in prompts), strict=False)
+        shared = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
+        return [
+            prompt._replace(boundaries=[shared] if shared else [], probe=Probe("logits", tuple(tokens)))
+            for prompt, tokens in zip(prompts, request.candidates, strict=True)
+        ]
+
     def _generation(self, request: Request) -> Generation:
         self.check_tokens(request.logit_bias, "logit_bias")
         sampling = replace(self._sampling, **sampling_fields(request))
@@ -132,7 +144,7 @@ class Model:
         return Generation(
             max_tokens=self.info.context if request.max_tokens is None else request.max_tokens,
             sampling=sampling,
-            sampling_seed=secrets.randbits(63) if request.seed is None else request.seed % 2**64,
+            sampling_seed=request.occasion.seed if request.seed is None else request.seed % 2**64,
             stop_tokens=frozenset(stops if request.ignore_eos else stops | self._end_tokens),
             alternatives=request.logprobs,
             namespace=opaque.namespace(self.info, request, sampling),
@@ -143,6 +155,7 @@ class Model:
         for param, capability, used in (
             ("logprobs", "logprobs", request.logprobs is not None),
             ("echo", "prompt_logprobs", request.logprobs is not None and request.echo),
+            ("candidates", "variants", request.candidates),
             ("logit_bias", "logit_bias", sampling.logit_bias),
             ("repetition_penalty", "penalties", sampling.repetition_penalty != 1),
             ("repetition_penalty", "repetition_penalty", sampling.repetition_penalty != 1),

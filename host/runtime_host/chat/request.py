@@ -1,7 +1,10 @@
 """The request that every protocol becomes, with the checks that need no model."""
 
+import secrets
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
@@ -95,6 +98,20 @@ def _text_of(part: object) -> str:
     raise ValueError('each part of the content should be {"type": "text", "text": "..."}')
 
 
+@dataclass(frozen=True)
+class Occasion:
+    """What chance and the clock add to a request. Its receipt records both."""
+
+    seed: int
+    """For a request that has none of its own."""
+    time: datetime
+    """For a template that prints the date."""
+
+    @classmethod
+    def now(cls) -> Self:
+        return cls(secrets.randbits(63), datetime.now().astimezone())
+
+
 class Request(Checked):
     """A conversation, or prompts to continue. A sampling field left as None takes the model's default."""
 
@@ -104,6 +121,8 @@ class Request(Checked):
     chat_template_kwargs: dict[str, Any] = Field({})
     prompt: list[str | TokenIds] = Field([], max_length=MOST_CHOICES)
     echo: bool = False
+    candidates: list[TokenIds] = Field([])
+    """For each prompt, tokens whose logits its Writer gets as the alternatives of its one token. See `decisions`."""
 
     tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
@@ -122,6 +141,7 @@ class Request(Checked):
     prompt_cache_key: str = Field("", max_length=1024)
     """A hint, which under a lock stands in for a missing `cache_salt`."""
     cache_precision: Encoding = "lossless"
+    occasion: Occasion = Field(default_factory=Occasion.now)
 
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     temperature: float | None = Field(None, ge=0, le=2)

@@ -1,13 +1,13 @@
 """A conversation as the prompt that its model was trained on."""
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property, partial
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
-from string import ascii_letters
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -24,6 +24,13 @@ from .request import Message, Request, Tool
 SYSTEM_ROLES = ("system", "developer")
 UNTRUSTED_ROLES = ("user", "tool")
 PROBE = "Mind the gap"
+DATE_CODE = re.compile(r"%%|(%[-_0^#:]*[EO]?[A-Za-z])")
+DATE_MACRO = (
+    "{% macro strftime_now(format) %}{% set so_far = namespace(text=format) %}"
+    "{% for code, text in strftime_steps %}{% set so_far.text = so_far.text | replace(code, text) %}{% endfor %}"
+    "{{ so_far.text }}{% endmacro %}\n"
+)
+"""Takes the place of transformers' function, which reads the clock. No function can be passed to a template."""
 
 
 def read_template(file: Path) -> str:
@@ -46,10 +53,12 @@ class Template:
     """Renders through transformers, so that its dialect of Jinja and its sandbox apply."""
 
     def __init__(self, tokenizer: Any, source: str) -> None:
-        self._tokenizer, self._source = tokenizer, source
+        self.prints_date = "strftime_now" in source
+        self._tokenizer, self._source = tokenizer, DATE_MACRO * self.prints_date + source
+        self._date_codes = set(DATE_CODE.findall(source))
+        self._pinned: datetime | None = None
         self.controls = Controls(tokenizer.backend_tokenizer, source + GENERIC_TAGS)
         self.thinking = thinking_of(source)
-        self.prints_date = "strftime_now" in source
         self._reserved = {"messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
         self._leading_system = self._shows("system", "user")
         self._later_system = self._shows("user", "assistant", "system", "user")
@@ -60,17 +69,15 @@ class Template:
         return History(partial(self._apply, {}), self._tokenizer.get_added_vocab())
 
     def pin_date(self, date: datetime) -> None:
-        """transformers passes no function to a template, so a macro takes the place of its `strftime_now`."""
-        codes = [f"%{flag}{letter}" for flag in ("-", "") for letter in ascii_letters]
-        steps = [("%%", "\0"), *((code, date.strftime(code)) for code in codes), ("\0", "%")]
-        filters = "".join(f" | replace({code!r}, {text!r})" for code, text in steps)
-        self._source = "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + self._source
+        self._pinned = date
 
     def render(self, request: Request, generation_prompt: bool = True) -> str:
         """The prompt's text, for `controls.encode`."""
         if clash := self._reserved.intersection(request.chat_template_kwargs):
             raise RequestError(f"chat_template_kwargs may not set {min(clash)}.", "chat_template_kwargs")
         variables = _effort_variables(request.reasoning_effort) | request.chat_template_kwargs
+        if self.prints_date:
+            variables["strftime_steps"] = self._date_steps(request)
         apply = partial(self._apply, variables | {"add_generation_prompt": generation_prompt})
         try:
             tools = [self._described(tool) for tool in request.tools if request.tool_choice != "none"]
@@ -96,6 +103,12 @@ class Template:
         last = len(tokens) - max(len(self.controls.encode(text[shared:])), 1)
         openers = [at for at in range(last) if tokens[at] == tokens[last]] if shared < len(text) else []
         return [*openers[1:2], *openers[-1:], last]
+
+    def _date_steps(self, request: Request) -> list[tuple[str, str]]:
+        """The replacements that do what `strftime` would, for any format in the template or its variables."""
+        date = self._pinned or request.occasion.time.replace(tzinfo=None)
+        codes = filter(None, self._date_codes.union(DATE_CODE.findall(str(request.chat_template_kwargs))))
+        return [("%%", "\0"), *((code, date.strftime(code)) for code in sorted(codes, reverse=True)), ("\0", "%")]
 
     def _described(self, tool: Tool) -> Turn:
         """Templates expect every field."""
@@ -141,6 +154,7 @@ class Template:
             text = self._apply({}, turns)
             return all(turn["content"] in text for turn in turns[-2:])
         except TemplateSyntaxError as error:
-            raise LoadError(f"Line {error.lineno} of the chat template is invalid: {error.message}") from error
+            line = error.lineno - self.prints_date
+            raise LoadError(f"Line {line} of the chat template is invalid: {error.message}") from error
         except Exception:
             return False

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from runtime_host.serving import Token
-from runtime_host.spec import Finish, Generation
+from runtime_host.spec import Finish, Generation, Probe
 
 from .draft import Draft
 from .events import Choice, Logprob
@@ -26,6 +26,7 @@ class Prompt(NamedTuple):
     """If the prompt is echoed, where each of its tokens starts in `echo`."""
     boundaries: Sequence[int] = ()
     """See `Job.boundaries`."""
+    probe: Probe | None = None
 
 
 class Writer:
@@ -39,13 +40,16 @@ class Writer:
         layout: Layout | None = None,
     ) -> None:
         self.prompt, self.generation = prompt, generation
-        self.tokens = self.reasoning_tokens = 0
-        """How many it has used: none after the one that completed a stop string."""
+        self.drawn: list[Token] = []
+        """Those that it has used: none after the one that completed a stop string."""
+        self.scores: list[Token] = []
+        self.reasoning_tokens = 0
         self.finish_reason: str | None = None
         self._vocabulary, self._piece = vocabulary, vocabulary.piece
         self._index, self._draft = index, Draft(index)
         self._plain: list[str] = []
         """Text that needs no parser skips the draft."""
+        self._taken: list[str] = []
         self._logprobs: list[Logprob] = []
         self._parser = layout and Parser(layout, self._draft)
         self._add = self._parser.feed if self._parser else self._plain.append
@@ -56,7 +60,6 @@ class Writer:
         self._stops = Stops(list(self._stop_strings))
         self._stop_sequence: str | None = None
         self._length = len(prompt.echo)
-        self._scored = 0
         self._detokenizer = Detokenizer(vocabulary)
         for token in prompt.tokens[-LEAD_IN:] if prompt.continued else ():
             self._detokenizer.add(token)
@@ -64,6 +67,10 @@ class Writer:
             (self._draft.add_text if layout else self._plain.append)(prompt.echo)
         if self.scores_prompt:
             self.score([(prompt.tokens[0], None, ())])
+
+    @property
+    def tokens(self) -> int:
+        return len(self.drawn)
 
     @property
     def scores_prompt(self) -> bool:
@@ -75,14 +82,14 @@ class Writer:
 
     def score(self, scores: Sequence[Token]) -> None:
         for token in scores:
-            self._report(token, self.prompt.offsets[self._scored])
-            self._scored += 1
+            self._report(token, self.prompt.offsets[len(self.scores)])
+            self.scores.append(token)
 
     def write(self, tokens: Sequence[Token], finish: str | None) -> None:
         """Tokens are taken one at a time, so that nothing depends on how ticks grouped them."""
         for drawn in tokens:
             token = drawn[0]
-            self.tokens += 1
+            self.drawn.append(drawn)
             if self.generation.alternatives is not None:
                 self._report(drawn, self._length)
             if token in self.generation.stop_tokens:
@@ -102,11 +109,16 @@ class Writer:
     def take(self, merged: bool = False) -> list[Choice]:
         """What is new: one Choice if `merged`, else as many as keep the model's order."""
         choices = self._draft.take(merged) if self._parser else [Choice(self._index, "".join(self._plain))]
+        self._taken += self._plain
         self._plain.clear()
         last = choices[-1]
         last.logprobs, self._logprobs = self._logprobs, []
         last.finish_reason, last.stop_sequence = self.finish_reason, self._stop_sequence
         return choices
+
+    def whole(self) -> Choice:
+        """All its reasoning, text and calls so far, taken or not."""
+        return self._draft.whole() if self._parser else Choice(self._index, "".join(self._taken + self._plain))
 
     def _parse(self, token: int, parser: Parser) -> None:
         was_thinking, mark = parser.thinking, self._marks.get(token)

@@ -75,6 +75,7 @@ def serve(
         api.serve(
             {name: loaded[model] for name, model in names.items()},
             api.Access(api_key, (host, *allow_host), [origin.rstrip("/").lower() for origin in allow_origin]),
+            api.Clerk(),
             listener,
             on_ready=lambda: click.echo(f"Serving on {address}", err=True),
         )

@@ -16,12 +16,14 @@ from .locking import NodeBinding
 from .own_lock import Lock
 from .own_manifest import Manifest
 from .reader import Json, write_json
+from .receipts import Receipt
 
 DOCUMENTS: dict[str, type[BaseModel]] = {
     "bundle-manifest": Manifest,
     "inference-lock": Lock,
     "model-node-binding": NodeBinding,
     "verification-record": Record,
+    "receipt": Receipt,
     "eliza-1-manifest": ElizaManifest,
     "hitch-inference-lock": HitchLock,
     "hitch-runtime-manifest": HitchRuntime,

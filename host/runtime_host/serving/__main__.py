@@ -42,7 +42,8 @@ def main(host: Host) -> None:
         return
     with closing(engine), closing(tier) if tier else nullcontext():
         gc.freeze()
-        host.send(Loaded(route.backend, engine.describe(), certificate.name if certificate else None, texts))
+        record = route.record.model_dump(exclude={"checks"})
+        host.send(Loaded(route.backend, engine.describe(), certificate.name if certificate else None, texts, record))
         run(engine, Scheduler(engine, certificate.slot if certificate else None, tier), tier, host)
 
 

@@ -36,6 +36,8 @@ class Loaded(NamedTuple):
     info: EngineInfo
     strategy: str | None
     text_files: Mapping[str, bytes]
+    record: Mapping[str, object]
+    """The verification record without its checks, which other models add to."""
 
 
 class Submit(NamedTuple):

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import count
@@ -65,7 +66,7 @@ class Worker(asyncio.Protocol):
     """It starts loading at once, so the caller can work until `wait`. After `connect`, use it on that loop."""
 
     def __init__(self, model: str, options: Options, backend: str | None = None, draft: str = "auto") -> None:
-        self.model = model
+        self.model, self.options = model, options
         self.failure: str | None = None
         """Why it can no longer answer."""
         self.job_ids = count()
@@ -88,6 +89,8 @@ class Worker(asyncio.Protocol):
         try:
             selection = select(model, backend, with_drafter=draft == "auto")
             self.artifact, self.bundle = selection.artifact, selection.bundle
+            self.began = time.time()
+            """The worker reads no file of the model before this."""
             for notice in selection.notices:
                 log.warning("%s: %s", model, notice)
             load = Load(self.artifact, options, backend, self.bundle, *selection.drafting(draft))
