@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -94,3 +96,9 @@ def test_ids_hash_the_text_that_ecmascript_would_write():
 def test_a_value_with_no_canonical_form_is_refused(changes, tmp_path):
     with pytest.raises(DocumentError, match=r"cannot be recomputed|execution\.quantization"):
         read_lock(save(tmp_path / "lock.json", changed(hitch_lock("cpu"), changes)))
+
+
+def test_a_bare_model_does_not_pay_for_this_package():
+    program = "import sys, runtime_host.cli, runtime_host.api, runtime_host.serving.__main__; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert "runtime_host.routing" in modules and "runtime_host.documents" not in modules

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Self
 
 from runtime_host.scheduler import Job
@@ -25,6 +26,7 @@ class Stream:
         self._cached: dict[int, int] = {}
         self._grown: dict[int, Writer] = {}
         self._failure: Unavailable | None = None
+        """Only copies are raised, since a traceback would keep this stream and its grammar alive."""
         self._news, self._ended = asyncio.Event(), asyncio.Event()
         worker.submit(
             [
@@ -60,13 +62,13 @@ class Stream:
         if grown or self._running:
             return [choice for writer in grown.values() for choice in writer.take()]
         if self._failure:
-            raise self._failure
+            raise copy(self._failure)
         raise StopAsyncIteration
 
     async def whole(self) -> Reply:
         await self._ended.wait()
         if self._failure:
-            raise self._failure
+            raise copy(self._failure)
         return Reply([writer.take(merged=True)[0] for writer in self._writers.values()], self.usage)
 
     def wake(self) -> None:

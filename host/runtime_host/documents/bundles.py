@@ -65,7 +65,8 @@ def _manifest(data: Json, file: Path) -> Manifest | ElizaManifest:
     if "components" in data or ("format" in data and "files" not in data):
         return shaped(Manifest, data, file)
     if {"tier", "lineage", "kernels", "ramBudgetMb"}.isdisjoint(data):
-        raise DocumentError(file, [Problem("", "is not a bundle manifest: it has neither components nor a tier")])
+        cause = "is not a bundle manifest, which has components or a tier. A bare model is named by its folder"
+        raise DocumentError(file, [Problem("", cause)])
     return shaped(ElizaManifest, data, file)
 
 

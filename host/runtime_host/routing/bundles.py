@@ -1,5 +1,6 @@
 """What to load for a MODEL that may be a bundle's manifest."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -53,11 +54,12 @@ def select(model: str, backend: str | None = None, with_drafter: bool = False) -
 
 
 def _variant(bundle: "Bundle", backend: str | None) -> "Component":
-    """The text model for the best backend that can run one, and of several, that with the longest context."""
+    """Of the text models that are there, the one for the best backend, and then that with the longest context."""
+    texts = [text for text in bundle.texts if os.access(text.artifact.path, os.F_OK)] or bundle.texts
     priorities: dict[Component, int] = {}
-    if len({text.artifact.runtime_class for text in bundle.texts}) > 1:
+    if len({text.artifact.runtime_class for text in texts}) > 1:
         listings = discover()
-        for text in bundle.texts:
+        for text in texts:
             with suppress(LoadError):
                 priorities[text] = choose_backend(listings, text.artifact, backend).priority
-    return max(priorities, key=priorities.__getitem__, default=bundle.texts[0])
+    return max(priorities, key=priorities.__getitem__, default=texts[0])
