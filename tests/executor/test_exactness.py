@@ -22,6 +22,7 @@ SETUPS = {
     "recurrent": ("qwen3_5_text", "bfloat16", None, {}),
     "ring": ("gemma4_text", "bfloat16", None, {"sliding_window": 50}),
     "q8_0-kv": ("llama", "bfloat16", None, {"head_dim": 32}),
+    "turboquant_q4-kv": ("mistral", "bfloat16", None, {"head_dim": 64, "sliding_window": 70}),
     "f32": ("llama", "float32", None, {"head_dim": 24, "num_attention_heads": 6, "hidden_size": 72}),
 }
 NAMESPACES = map(str, count())
@@ -59,7 +60,7 @@ def workloads(draw):
 def engines(request, tmp_path_factory):
     """One model on a plain Engine, a roomy one with drafts, and one so small that it preempts."""
     architecture, dtype, quantize, config = SETUPS[request.param]
-    kv_cache = "q8_0" if request.param == "q8_0-kv" else None
+    kv_cache = request.param.removesuffix("-kv") if request.param.endswith("-kv") else None
     config = config | {"max_position_embeddings": CONTEXT}
     folder = save_tiny_model(tmp_path_factory.mktemp("model"), architecture, dtype=dtype, **config)
     plain, roomy, tight = opened = [

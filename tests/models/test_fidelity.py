@@ -46,7 +46,17 @@ def oracle(request):
 
 @pytest.mark.parametrize(
     ("quantize", "kv_cache", "limit"),
-    [(None, "bf16", 0.00085), ("q8_0", "bf16", 0.005), (None, "q8_0", 0.005), ("q4_0", "bf16", 0.25)],
+    [
+        ("q8_0", "bf16", 0.005),
+        ("q4_0", "bf16", 0.25),
+        *((None, format, 0.00085) for format in ("f32", "f16", "bf16")),
+        (None, "q8_0", 0.005),
+        (None, "turboquant_q4", 0.065),
+        (None, "polarquant", 0.065),
+        (None, "turbo3_tcq", 0.16),
+        (None, "turboquant_q3", 0.24),
+        (None, "qjl", 1.35),
+    ],
 )
 def test_mean_kl_divergence(oracle, quantize, kv_cache, limit):
     folder, windows, expected = oracle

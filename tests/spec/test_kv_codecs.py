@@ -73,7 +73,7 @@ def test_size_and_error(name, run):
     x = runs(np.random.default_rng(0).normal(size=(200, 128)) * 40, coder)
     blocks = coder.encode(x)
     assert run < 128 or blocks[0].size == size
-    error *= 1.6 if name == "polar_residual" and run < 128 else 1
+    error *= {"polar_residual": 1.6, "qjl": 0.5}.get(name, 1) if run < 128 else 1
     assert error / 2 < np.square(coder.decode(blocks) - x).mean() / x.var() < error
     assert not coder.decode(coder.encode(x * 0)).any()
     np.testing.assert_array_equal(coder.encode(x[7]), blocks[7])

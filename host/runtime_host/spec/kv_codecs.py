@@ -168,7 +168,10 @@ def codecs_for(format: str, head_size: int) -> Codecs:
 
 @cache
 def codec(name: CodecName, run: int = LONGEST_RUN) -> Codec:
-    """With runs of 128, the blocks are Eliza-1's. A run of 64 or 32 takes the first signs, and tables scaled to it."""
+    """With runs of 128, the blocks are Eliza-1's. A run of 64 or 32 takes the first signs, and tables scaled to it.
+
+    qjl keeps its 256 bits for a run of 64, and has 128 for one of 32.
+    """
     scale, ones = range(_SCALE_BITS), (1.0,) * run
     before, after = tables.SIGNS_BEFORE[:run], tables.SIGNS_AFTER[:run]
     turbo, stretch = (_rotation(before, after),), math.sqrt(LONGEST_RUN / run)
@@ -188,9 +191,11 @@ def codec(name: CodecName, run: int = LONGEST_RUN) -> Codec:
             return Codec(run, turbo, _scaled(tables.TRELLIS, stretch), 3, layout, fitted=True)
         case "qjl":
             # The format leaves its projection open. Orthogonal ones give about a third of a Gaussian one's variance.
-            rotations = _rotation(before, after, ones), _rotation(after, before, ones)
-            table = _scaled((-1, 1), math.sqrt(math.pi / 2 / run) / 2)
-            return Codec(run, rotations, table, 1, _joined(_code_places(2 * run, 1), scale), scale_format="bf16")
+            count = 2 if run == LONGEST_RUN else 4
+            signs = np.reshape(tables.SIGNS_BEFORE + tables.SIGNS_AFTER, (-1, run)).tolist()
+            rotations = tuple(_rotation(tuple(signs[n]), tuple(signs[n - 1]), ones) for n in range(count))
+            table = _scaled((-1, 1), math.sqrt(math.pi / 2 / run) / count)
+            return Codec(run, rotations, table, 1, _joined(_code_places(count * run, 1), scale), scale_format="bf16")
         case "polar" | "polar_residual":
             kind, layout = (
                 Codec if name == "polar" else _ResidualPolar,

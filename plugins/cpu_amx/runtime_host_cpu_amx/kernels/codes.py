@@ -13,8 +13,12 @@ from ..jit.values import F16, F32, I1, I8, I16, I32, I64, Value
 
 
 def rotate(k: Code, codec: Codec, x: Value) -> Value:
-    first, *others = (rotated(k, x, rows) for rows in codec.rotations)
-    return first.shuffle(range(codec.width), *others)
+    parts = [rotated(k, x, rows) for rows in codec.rotations]
+    while len(parts) > 1:
+        parts = [
+            a.shuffle(range(2 * codec.width // len(parts)), b) for a, b in zip(parts[::2], parts[1::2], strict=True)
+        ]
+    return parts[0]
 
 
 def rotated(k: Code, x: Value, rows: Sequence[Sequence[float]]) -> Value:
