@@ -20,6 +20,7 @@ from runtime_host.models.checkpoint import Checkpoint
 from runtime_host.models.decoder import products
 from runtime_host.spec import PAGE_TOKENS, Batch, Extent, KVSpace, Linear, Segment, Weight, encode
 from runtime_host_cpu_amx.device import CpuDevice
+from runtime_host_cpu_amx.picking import pick_early
 
 VOCABULARY, CHUNK, PROMPT, STEPS, ROUNDS = 4096, 256, 512, 32, 3
 FIELDS = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
@@ -112,7 +113,7 @@ def main(format, *names):
         model, device = describe(name, format), CpuDevice()
         prompt, step = measure(model, device)
         device.close()
-        used = list(products(model.decoder))
+        used = list(products(pick_early(model.decoder)))
         read = sum(weight.size * share for _, weight, share in used)
         sums = sum(math.prod(weight.shape) * share * (1 if op.picked else PROMPT) for op, weight, share in used)
         print(

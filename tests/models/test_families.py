@@ -8,7 +8,7 @@ from transformers import AutoConfig
 from runtime_host.executor.lowering import compile_graph, lower
 from runtime_host.models import gemma3, gemma4, load_model, qwen3_5, qwen3_5_moe, qwen3_moe, smollm3
 from runtime_host.models.decoder import products
-from runtime_host.spec import Graph, KVSpace, LoadError, RecurrentSpace
+from runtime_host.spec import Batch, Graph, KVSpace, LoadError, RecurrentSpace
 from runtime_host.verify.reference import ReferenceDevice
 from runtime_host_cpu_amx.device import CpuDevice
 from support.running import MOST_ROWS, Sequences, model_logits, random_tokens
@@ -52,6 +52,15 @@ def test_bits_do_not_depend_on_batch_or_chunks(device, tmp_path, model_type, con
 )
 def test_layers_of_a_kind_share_a_space(tmp_path, model_type, context, spaces):
     assert list(load_model(save_tiny_model(tmp_path, model_type), context).spaces) == spaces
+
+
+def test_layers_that_share_keys_give_any_picked_rows(device, tmp_path):
+    model = load_model(save_tiny_model(tmp_path, "gemma4_text", **SHARED_KEYS))
+    program, state = compile_graph(model.decoder, device, 140, 140), Sequences(device, model.spaces, 2)
+    every = np.concatenate(state.run(program, [TOKENS, TOKENS[::-1]]))
+    segments = [state.segment(index, 0, 70) for index in range(2)]
+    for picks in ([], [139], [0, 1, 5, 68, 69, 70, 71], [90, 3, 3, 4], [*range(20, 130)]):
+        assert bytes(program(Batch(segments, TOKENS + TOKENS[::-1], picks)).outputs["logits"]) == bytes(every[picks])
 
 
 @pytest.mark.parametrize("model_type", ["gemma4_text", "qwen3_5_moe_text"])

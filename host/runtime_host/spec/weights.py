@@ -32,6 +32,7 @@ FLOAT_TYPES: Mapping[str, np.dtype[Any]] = {
 }
 BLOCK = 32
 """How many values of a row share one scale in q8_0 and q4_0."""
+_RECODED_AT_ONCE = 1 << 20
 
 
 class Blocks(NamedTuple):
@@ -143,4 +144,18 @@ class Weight:
             return self
         source = self.identity
         identity = (lambda: f"{source()} {format} by gguf {_quantiser_version()}") if source else None
-        return replace(self, format=format, read=lambda: encode(self.floats(), format), identity=identity)
+        return replace(self, format=format, read=lambda: _recoded(self, format), identity=identity)
+
+
+def _recoded(weight: Weight, format: Format) -> NDArray[Any]:
+    """Some rows at a time: in float32, a large table would take more memory than the whole model does."""
+    stored = weight.read()
+    if stored.ndim < 2:
+        return encode(decode(stored, weight.format), format)
+    step = -(-_RECODED_AT_ONCE // math.prod(weight.shape[1:]))
+    for start in range(0, len(stored), step):
+        part = encode(decode(stored[start : start + step], weight.format), format)
+        if not start:
+            whole = np.empty((len(stored), *part.shape[1:]), part.dtype)
+        whole[start : start + step] = part
+    return whole

@@ -244,7 +244,7 @@ class Builder:
     @_add.register
     def _(self, op: spec.Attend) -> None:
         pool, plan, query_heads = self._shop.pool(op.space), self._feed.attention(op), op.width // op.space.head_size
-        slots, group = self._feed.most_rows + SPARE_SLOTS, query_heads // op.space.heads
+        slots, group = max(self._feed.most_rows, self._feed.most_picks) + SPARE_SLOTS, query_heads // op.space.heads
         partials = self._between_phases("partials", slots * query_heads * Partials(op.space.head_size).bytes)
         kernel = Attention(pool.heads, group, op.scale, op.causal, op.window)
         stored = address(pool.base), pool.page_bytes, op.layer * pool.layer_bytes

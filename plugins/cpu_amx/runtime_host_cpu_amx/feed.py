@@ -1,12 +1,13 @@
 """Writes each Batch where a program's kernels read it. Only what the program has asked for is written."""
 
+from bisect import bisect
 from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from runtime_host.spec import PAGE_TOKENS, Attend, Batch
+from runtime_host.spec import PAGE_TOKENS, Attend, Batch, Segment
 
 from .jit.code import WORD
 from .kernels.attention import ITEM_ROWS, SPAN, SPAN_PAGES, Item
@@ -114,17 +115,31 @@ class Feed:
 
     def attention(self, op: Attend) -> AttentionPlan:
         """The tasks of all layers that see the same keys as this one."""
-        key = op.space, op.causal, op.window
+        key = op.space, op.causal, op.window, op.picked
         if key not in self._plans:
-            planner = _Planner(op, self._arena, self.most_rows)
+            planner = _Planner(op, self._arena, self.most_picks if op.picked else self.most_rows)
             self.writers.append(planner.write)
             self._plans[key] = planner.plan
         return self._plans[key]
 
 
+def _picked_segments(batch: Batch) -> Sequence[Segment]:
+    """The picked rows, as a batch of their own."""
+    starts = list(accumulate((segment.rows for segment in batch.segments), initial=0))
+    runs: list[Segment] = []
+    for before, pick in pairwise([-1, *batch.picks]):
+        index = bisect(starts, pick) - 1
+        position, _, extents = batch.segments[index]
+        if pick == before + 1 and pick > starts[index]:
+            runs[-1] = runs[-1]._replace(rows=runs[-1].rows + 1)
+        else:
+            runs.append(Segment(position + pick - starts[index], 1, extents))
+    return runs
+
+
 class _Planner:
     def __init__(self, op: Attend, arena: Arena, most_rows: int) -> None:
-        self._name, self._causal, self._window = op.space.name, op.causal, op.window
+        self._name, self._causal, self._window, self._picked = op.space.name, op.causal, op.window, op.picked
         self._items = arena.array(1 + (most_rows + SPARE_SLOTS) * len(Item._fields), np.int64)
         self._slots = arena.array(most_rows * 3, np.int64)
         self._pages = np.zeros(0, np.int64)
@@ -134,8 +149,9 @@ class _Planner:
         )
 
     def write(self, batch: Batch) -> None:
+        segments = _picked_segments(batch) if self._picked else batch.segments
         pages: list[int] = []
-        for segment in batch.segments:
+        for segment in segments:
             pages += segment.extents[self._name].pages
         if len(pages) + SPAN_PAGES > len(self._pages):  # Prefetching looks up to a span past a table's end.
             self._pages = np.zeros(2 * len(pages) + SPAN_PAGES, np.int64)
@@ -144,7 +160,7 @@ class _Planner:
         items = [0]
         slots: list[int] = []
         table, row, slot = self._pages_address, 0, 0
-        for position, all_rows, extents in batch.segments:
+        for position, all_rows, extents in segments:
             extent = extents[self._name]
             for start in range(0, all_rows, ITEM_ROWS):
                 rows = min(ITEM_ROWS, all_rows - start)

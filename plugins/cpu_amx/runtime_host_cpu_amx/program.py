@@ -6,12 +6,14 @@ from .buffers import Buffers
 from .builder import Builder
 from .feed import Feed
 from .memory import SYSTEM_PAGE, Arena, address
+from .picking import pick_early
 from .workshop import Workshop
 
 
 class CpuProgram:
     def __init__(self, graph: Graph, shop: Workshop, most_rows: int, most_picks: int) -> None:
         arena, team, self._shop = Arena(), shop.team, shop
+        graph = pick_early(graph)
         self._feed = Feed(arena, most_rows, most_picks)
         self._builder = builder = Builder(shop, arena, self._feed, Buffers(arena, most_rows, most_picks))
         builder.build(graph, lambda ops: progress(ops, "Compiling kernels"))

@@ -6,12 +6,13 @@ Each row reads the page before it and writes the page after, so there is one pat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
+from itertools import product
 from operator import add
 from typing import NamedTuple
 
 from runtime_host.spec import BLOCK
 
-from ..jit.code import WORD, Code, Word
+from ..jit.code import LINE, WORD, Code, Word
 from ..jit.maths import exp
 from ..jit.values import F32, I64, Number, Value
 from .driver import Hop
@@ -19,6 +20,8 @@ from .rows import operands
 
 _FILTERED = 16 * BLOCK
 """Columns in a task of a Filter."""
+_AHEAD = 2
+"""Rows."""
 
 
 class Walk(NamedTuple):
@@ -46,8 +49,11 @@ class _Task:
         segments = k.load(I64, self._walk.segments)
         self.part, self._span = task // segments, k.record(Span, self._walk.spans, task % segments)
 
-    def rows(self, count: int, start: Value, size: int) -> Iterator[tuple[Value, Value, list[Value]]]:
-        """For each row: where `size` floats of state from `start` are read and written, and its `count` operands."""
+    def rows(self, count: int, start: Value, size: int) -> Iterator[tuple[Value, Value, list[Value], list[Value]]]:
+        """For each row: where `size` floats of state from `start` are read and written, and its `count` operands.
+
+        Then the operands of a later row, to prefetch: rows lie too far apart for a processor to foresee.
+        """
         k = self._k
         for row in k.range(self._span.first, self._span.end):
             hop, offset = k.record(Hop, self._walk.hops, row), self._walk.layer + start * 4
@@ -55,7 +61,8 @@ class _Task:
                 for at, lanes in k.blocks(size):
                     k.store(k.number(0.0, lanes), hop.after + offset + at * 4)
             before = hop.before.equals(0).where(hop.after, hop.before)
-            yield before + offset, hop.after + offset, operands(k, self._operands, row, count)
+            now, later = (operands(k, self._operands, row + n, count) for n in (0, _AHEAD))
+            yield before + offset, hop.after + offset, now, later
 
 
 @dataclass(frozen=True)
@@ -78,9 +85,10 @@ class Filter:
 
     def _columns(self, k: Code, task: _Task, first: Value, count: int) -> None:
         kept = self.taps - 1
-        for before, after, (out, x, weight) in task.rows(3, first * kept, count * kept):
+        for before, after, (out, x, weight), later in task.rows(3, first * kept, count * kept):
             for column, lanes in k.blocks(count):
                 at, total = (first + column) * 4, k.number(0.0, lanes)
+                _prefetch(k, [row + at for row in later[:2]], lanes)
                 window = [k.load(F32, before + (column + tap * count) * 4, lanes) for tap in range(kept)]
                 for tap, values in enumerate([*window, k.load(F32, x + at, lanes)]):
                     total = k.fma(values, k.load(F32, weight + at + tap * self.width * 4, lanes), total)
@@ -107,8 +115,11 @@ class Delta:
         head, shared = task.part, task.part // self.sharing * (self.key_size * 4)
         for column, lanes in k.blocks(self.value_size):
             first, size = head * self.value_size + column, self.key_size * lanes
-            for before, after, rows in task.rows(6, first * self.key_size, size):
+            for before, after, rows, later in task.rows(6, first * self.key_size, size):
                 out, queries, keys, values, log_decay, rate = rows
+                _prefetch(k, [row + shared for row in later[1:3]], self.key_size)
+                _prefetch(k, [row + first * 4 for row in later[::3]], lanes)
+                _prefetch(k, [row + head * 4 for row in later[4:]], 1)
                 decay, recalled = exp(k, k.load(F32, log_decay + head * 4)), _Sum(k, self.key_size, lanes)
                 for index in recalled:
                     recalled.add(
@@ -122,6 +133,11 @@ class Delta:
                     k.store(state, after + index * (lanes * 4))
                     answer.add(state, query)
                 k.store(answer.total(), out + first * 4)
+
+
+def _prefetch(k: Code, starts: list[Value], floats: int) -> None:
+    for start, offset in product(starts, range(0, floats * 4, LINE)):
+        k.prefetch(start + offset)
 
 
 class _Sum:
