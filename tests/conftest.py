@@ -1,3 +1,4 @@
+import os
 from functools import partial
 
 import pytest
@@ -5,7 +6,11 @@ import pytest
 from runtime_host.verify.reference import ReferenceDevice
 from runtime_host_cpu_amx.device import CpuDevice
 from runtime_host_cpu_amx.jit.code import Code
+from runtime_host_cuda import CudaBackend
 from support.emulation import ISAS, emulating
+
+# Triton reads it as it is imported, which torch may do in any test.
+os.environ.setdefault("TRITON_INTERPRET", str(int(CudaBackend().probe() is not True)))
 
 DEVICES = {"reference": ReferenceDevice} | {f"cpu_amx-{isa.name}": partial(CpuDevice, 2, isa) for isa in ISAS}
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import cast
 
 from runtime_host.spec import (
     Adapter,
@@ -13,8 +14,10 @@ from runtime_host.spec import (
     EngineInfo,
     Exactness,
     Floats,
+    Generation,
     HostError,
     Obstacle,
+    Overlapping,
     Segment,
     StateError,
     Strategy,
@@ -27,6 +30,7 @@ from runtime_host.spec import (
 from .grammars import Grammar, Lexicon
 from .keeper import Keeper
 from .lane import Lane
+from .overlap import run_ahead, steps_ahead
 from .pages import Scope
 from .programs import Programs
 from .spaces import Spaces
@@ -34,6 +38,9 @@ from .speculation import MOST_DRAFTS, Speculator
 from .stages import Stages
 from .state import State
 from .validation import validate
+
+BETWEEN_DRAFTS = 4
+"""The most steps that overlap before a strategy is asked for drafts again."""
 
 
 class Executor(Keeper):
@@ -45,6 +52,7 @@ class Executor(Keeper):
         strategies: Callable[[Strategy], Speculator],
         stages: Stages,
         identity: Callable[[], str],
+        overlap: bool,
     ) -> None:
         super().__init__(spaces, identity)
         self._load_strategy, self._stages = strategies, stages
@@ -52,6 +60,7 @@ class Executor(Keeper):
         self._device, self._programs, self._info = spaces.device, programs, info
         self._grammars: dict[int, Grammar] = {}
         self._sequence = 0
+        self._overlap = overlap and isinstance(programs.prepare([Generation(1)]), Overlapping)
 
     @hookimpl
     def describe(self) -> EngineInfo:
@@ -71,27 +80,32 @@ class Executor(Keeper):
             self._lanes[admit.lane] = Lane(admit, state, grammar)
         emits = {lane: Emit(lane) for lane, *_ in (*plan.decodes, *plan.prefills)}
         prefills = [(self._lanes[prefill.lane], prefill.rows) for prefill in plan.prefills]
-        steps = max((decode.steps for decode in plan.decodes), default=1)
-        for done in range(steps):
-            work = [(self._lanes[decode.lane], 1) for decode in plan.decodes if decode.steps > done]
+        done, steps = 0, max((decode.steps for decode in plan.decodes), default=1)
+        while done < steps and not any(emit.finish for emit in emits.values()):
+            going = [decode for decode in plan.decodes if decode.steps > done]
+            work, ran = [(self._lanes[decode.lane], 1) for decode in going], 1
             if prefills and not done:  # Such a step has no rows to spare for drafts.
                 self._step(work + prefills, {}, emits)
                 for prefill in plan.prefills:
                     if prefill.boundary:
                         self._lanes[prefill.lane].state.keep_boundary()
             elif work:
-                self._speculate(work, steps - done, emits)
-            if any(emit.finish for emit in emits.values()):
-                break
+                ran = self._speculate(work, steps - done, min(decode.steps for decode in going) - done, emits)
+            done += ran
         self._count_tick()
         return TickEvents(plan.sequence, [emit for emit in emits.values() if emit.tokens or emit.scores or emit.finish])
 
-    def _speculate(self, work: Sequence[tuple[Lane, int]], steps_left: int, emits: Mapping[int, Emit]) -> None:
-        """A decode step, with drafts if the pool has room for them on top of what the plan was promised."""
+    def _speculate(
+        self, work: Sequence[tuple[Lane, int]], steps_left: int, together: int, emits: Mapping[int, Emit]
+    ) -> int:
+        """A decode step, with drafts if the pool has room for them on top of what the plan was promised.
+
+        With no drafts, up to `together` steps may overlap. Returns how many ran.
+        """
         drafts: dict[Lane, Sequence[int]] = {}
         active = []
+        all_rows = int(min(self._info.tick_rows, len(work) + self._spaces.spare_drafts()))
         if self._pool.room >= len(work) * (1 + pages_for(steps_left + MOST_DRAFTS)):
-            all_rows = int(min(self._info.tick_rows, len(work) + self._spaces.spare_drafts()))
             most = min(MOST_DRAFTS, all_rows // len(work) - 1)
             drafts = {lane: lane.forced_after((), most) for lane, _ in work if lane.guide and lane.strategy is None}
             for slot, speculator in enumerate(self._speculators):
@@ -99,9 +113,18 @@ class Executor(Keeper):
                     rows = all_rows * len(lanes) // len(work)
                     drafts.update(zip(lanes, speculator.propose(lanes, rows), strict=True))
                     active.append(speculator)
-        self._step(work, drafts, emits)
+        ran = 1
+        if self._overlap and not any(drafts.values()):
+            lanes = [lane for lane, _ in work]
+            ran = min(together, all_rows // len(work), steps_ahead(lanes), BETWEEN_DRAFTS if active else together)
+        if ran > 1:
+            program = cast(Overlapping, self._programs.prepare([lane.generation for lane in lanes]))
+            ran = run_ahead(self._programs, program, lanes, ran, emits)
+        else:
+            self._step(work, drafts, emits)
         for speculator in active:
-            speculator.observe()
+            speculator.observe(ran)
+        return ran
 
     def _step(
         self, work: Sequence[tuple[Lane, int]], drafts: Mapping[Lane, Sequence[int]], emits: Mapping[int, Emit]

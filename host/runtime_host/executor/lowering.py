@@ -10,6 +10,7 @@ from runtime_host.spec import (
     BLOCK,
     BLOCKS,
     CORE,
+    FLOAT_TYPES,
     Batch,
     Device,
     Embed,
@@ -26,6 +27,7 @@ from runtime_host.spec import (
     Scan,
     StateSpace,
     Weight,
+    habits_of,
 )
 
 from .sampling import draw
@@ -61,7 +63,9 @@ def lower(graph: Graph, device: Device, quantize: Format | None = None) -> Graph
             return weight
         if format and shrinks(weight.format, format) and weight.shape[1] % BLOCK == 0:
             weight = weight.converted(format)
-        return weight if weight.format in device.formats else weight.converted("f32")
+        if weight.format in device.formats:
+            return weight
+        return weight.converted("f32" if weight.format in FLOAT_TYPES else habits_of(device).expanded)
 
     # Four bits in the tables of tokens would add half as much error again as all the other matrices make.
     ends = map(_last_product, (*graph.outputs.values(), *graph.effects))

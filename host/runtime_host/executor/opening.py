@@ -15,6 +15,7 @@ from runtime_host.spec import (
     KVSpace,
     LoadError,
     Options,
+    habits_of,
 )
 
 from .engine import Executor
@@ -30,9 +31,6 @@ FEATURES = (
     *("seeds", "state", "variants", "strategies", "grammars"),
     *("logprobs", "prompt_logprobs", "logit_bias", "penalties"),
 )
-LANES = 32
-TICK_ROWS = 256
-"""Enough rows to keep a CPU's products at full speed, and few enough that a new request waits little."""
 
 
 def open_engine(device: Device, artifact: Artifact, options: Options) -> Engine:
@@ -52,8 +50,8 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
         )
     if options.kv_cache:
         model = with_spaces(model, format=options.kv_cache)
-    lanes = options.max_lanes or LANES
-    rows = max(TICK_ROWS, 2 * lanes)
+    lanes = options.max_lanes or habits_of(device).lanes
+    rows = max(habits_of(device).tick_rows, 2 * lanes)
     taps = {str(layer): op for layer, op in enumerate(model.hidden)}
     tapped = lower(Graph(taps, model.sampler.effects), device, options.quantize)
     graph = Graph({}, tapped.effects)
@@ -82,4 +80,5 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
     )
     stages = Stages(graph, hidden[:-1], info.vocabulary, info.context, rows)
     identity = cache(lambda: f"{info.arithmetic_id}/{graph_digest(graph)}")
-    return Executor(spaces, programs, info, partial(load_strategy, device, model, info), stages, identity)
+    overlap = options.overlap_schedule is not False
+    return Executor(spaces, programs, info, partial(load_strategy, device, model, info), stages, identity, overlap)

@@ -122,12 +122,17 @@ class Programs:
         probe = generations[0].probe
         return self._program(self._variants(generations), probe.of if probe else "")
 
+    def completed(self, batch: Batch, generations: Sequence[Generation]) -> Batch:
+        """With the Inputs that choose each row's adapter and steering."""
+        if (variants := self._variants(generations)) is not self._plain:
+            batch.inputs = variants.inputs(batch, generations)
+        return batch
+
     def run(
         self, program: Program, batch: Batch, generations: Sequence[Generation], ends: Sequence[int]
     ) -> Sequence[Drawn]:
         """`ends` are where each lane's draws end."""
-        if (variants := self._variants(generations)) is not self._plain:
-            batch.inputs = variants.inputs(batch, generations)
+        batch = self.completed(batch, generations)
         if not generations[0].probe:
             return program(batch).drawn
         (rows,) = program(replace(batch, draws=())).outputs.values()

@@ -3,12 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from runtime_host.spec import PAGE_TOKENS, SPARE_SEQUENCES, Device, LoadError, Options, StateSpace, pages_for
+from runtime_host.spec import PAGE_TOKENS, SPARE_SEQUENCES, Device, LoadError, Options, StateSpace, habits_of, pages_for
 
 from .tails import is_tail, least_pages
-
-POOL_SHARE = 0.4
-"""Of the memory that is free once the weights are loaded. A draft model may need as much again."""
 
 
 class Sizes(NamedTuple):
@@ -25,7 +22,8 @@ def divide(
     """Tails get up to half of the share. Where that is too little, there are fewer lanes than the default."""
     free, tails = device.free_bytes(), [space for space in spaces if is_tail(space)]
     page_bytes = sum(device.page_bytes(space) for space in spaces if space not in tails)
-    share = free * POOL_SHARE / (2 if page_bytes else 1)
+    budget = free * habits_of(device).pool_share
+    share = budget / (2 if page_bytes else 1)
 
     def least_bytes(lanes: int) -> int:
         return sum(least_pages(space, lanes + SPARE_SEQUENCES, rows) * device.page_bytes(space) for space in tails)
@@ -39,7 +37,7 @@ def divide(
         )
     factor = min(max(share / (least or 1), 1), 2)  # The rest is for cached boundaries.
     sizes = {space: int(least_pages(space, lanes + SPARE_SEQUENCES, rows) * factor) for space in tails}
-    wanted = max(share, free * POOL_SHARE - least * factor) // (page_bytes or 1)
+    wanted = max(share, budget - least * factor) // (page_bytes or 1)
     pages = _pool_size(
         options, min(lanes * pages_for(context), int(wanted)), int(free - least * factor) // (page_bytes or 1)
     )

@@ -5,7 +5,7 @@ from .artifact import GRAPH_CLASSES, Artifact
 from .backend import SPEC_VERSION, Backend, DeviceBackend, EngineBackend, Options, Plugin, Target
 from .cache import cache_folder, cache_load, cache_save, write_whole
 from .core import CORE, Attend, Embed, Graph, Input, Linear, Map, Op, Operand, Pick, Reduce, Scan, Store, Take
-from .device import Batch, Device, Extent, Program, Result, Segment
+from .device import Batch, Device, Extent, Habits, Overlapping, Program, Result, Segment, habits_of
 from .engine import SEED_LEASE_TICKS, Capability, Engine, EngineInfo, GrammarError, Memory
 from .errors import HostError, LoadError, PlanRefused, Refusal, Unsupported
 from .experts import Experts, Route
@@ -107,6 +107,7 @@ __all__ = [
     "Generation",
     "GrammarError",
     "Graph",
+    "Habits",
     "Held",
     "HostError",
     "Input",
@@ -125,6 +126,7 @@ __all__ = [
     "OpStatus",
     "Operand",
     "Options",
+    "Overlapping",
     "Pick",
     "PlanRefused",
     "Plugin",
@@ -166,6 +168,7 @@ __all__ = [
     "columns",
     "decode",
     "encode",
+    "habits_of",
     "hookimpl",
     "noise_key",
     "noise_stream",

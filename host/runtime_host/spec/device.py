@@ -1,8 +1,8 @@
 """Device: the short way to write a backend. The host verifies one, and makes an Engine of it."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from .core import Graph, Op
 from .engine import Capability
@@ -57,6 +57,34 @@ class Program(Protocol):
         """Run one step. It writes the state pages that the Graph's Store and Scan ops name."""
 
 
+@runtime_checkable
+class Overlapping(Program, Protocol):
+    """A Program with a `Sample` may have this too, and the host then prepares a step while the last one runs."""
+
+    def start(self, batch: Batch, /) -> Callable[[], Result]:
+        """Queue a step behind those that have been started, and return the function that waits for its Result.
+
+        A token `~i` stands for what draw `i` of the last step gave, or for any token if that was -1. The batch's page
+        tables may change once this has returned.
+        """
+
+
+class Habits(NamedTuple):
+    """What suits a Device, which may state its own as the attribute `habits`. These suit a CPU."""
+
+    lanes: int = 32
+    tick_rows: int = 256
+    """Enough to keep the products at full speed, and few enough that a new request waits little."""
+    pool_share: float = 0.4
+    """Of `free_bytes` once the weights are loaded. A draft model may need as much again."""
+    expanded: Format = "f32"
+    """The float format for quantised matrices in a format that it lacks."""
+
+
+def habits_of(device: "Device") -> Habits:
+    return getattr(device, "habits", Habits())
+
+
 class Device(Protocol):
     """A Device whose library gives a product, or attention, in the 16-bit type of its operands, and not in float32,
     says so with `rounds_results = True`. Verification then allows for that rounding too.
@@ -76,7 +104,7 @@ class Device(Protocol):
 
     @property
     def formats(self) -> Set[Format]:
-        """The matrix formats that it reads, besides f32. All others are expanded to f32 before `compile`."""
+        """The matrix formats that it reads, besides f32. All others are expanded before `compile`."""
 
     def free_bytes(self) -> int:
         """The memory that state pages could take now."""

@@ -69,7 +69,8 @@ class Speculator:
         self._proposed = perf_counter()
         return [chain.drafts for chain in chains]
 
-    def observe(self) -> None:
+    def observe(self, steps: int) -> None:
+        """Several steps may have run, if nothing was drafted."""
         drafts = tokens = 0
         for chain in self._chains:
             drawn = chain.lane.tokens[chain.known :]
@@ -77,8 +78,8 @@ class Speculator:
             for guess, token in zip(chain.guesses, drawn, strict=False):
                 self._odds.record(guess, guess.token == token)
         lanes, self._chains = len(self._chains), []
-        seconds = perf_counter() - self._proposed
-        self._meter.record_step(lanes, drafts, tokens, seconds, self._proposed - self._began)
+        seconds = (perf_counter() - self._proposed) / steps
+        self._meter.record_step(lanes, drafts, tokens // steps, seconds, self._proposed - self._began)
 
     def _look_up(self, chain: _Chain, bar: float, sure: float) -> None:
         """Extend a chain for as long as lookup has guesses whose own chance is at least `sure`."""
