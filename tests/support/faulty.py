@@ -206,6 +206,8 @@ ENGINES = {
     "one_seed": generating(lambda it: replace(it, sampling_seed=0)),
     "no_bias": generating(lambda it: replace(it, sampling=replace(it.sampling, logit_bias=()))),
     "no_grammar": generating(lambda it: replace(it, grammar=None)),
+    "no_adapter": generating(lambda it: replace(it, adapter=None)),
+    "steers_at_once": generating(lambda it: replace(it, steering=it.steering and it.steering._replace(start=0))),
     "seeds_by_lane": planning(
         lambda _, plan: plan._replace(
             admits=[it._replace(generation=replace(it.generation, choice=it.lane)) for it in plan.admits]

@@ -11,8 +11,9 @@ from .replies import EXACTNESS, GRAMMARS, SAMPLING
 from .rules import Breach, Inapplicable, Rule
 from .state import SEEDS, STATE
 from .subject import Subject
+from .variants import VARIANTS
 
-RULES = [*KERNELS, *PLANS, *SAMPLING, *EXACTNESS, *SEEDS, *STATE, *GRAMMARS]
+RULES = [*KERNELS, *PLANS, *SAMPLING, *EXACTNESS, *SEEDS, *STATE, *GRAMMARS, *VARIANTS]
 
 
 class Ruling(NamedTuple):

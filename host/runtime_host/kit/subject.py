@@ -119,7 +119,7 @@ class Subject:
             raise LoadError(f"{name} cannot read the kit's own model. Name a small {kinds} model with --model.")
         self.own_model = not model
         self._folder, self._engines = tempfile.TemporaryDirectory(), ExitStack()
-        self.artifact = resolve(model) if model else Artifact(save_tiny_model(Path(self._folder.name)))
+        self.artifact = resolve(model) if model else Artifact(save_tiny_model(Path(self._folder.name, "model")))
 
     def close(self) -> None:
         self._folder.cleanup()
@@ -130,13 +130,13 @@ class Subject:
         with self._engines:
             yield
 
-    def engine(self, backend: str | None = None, **options: Any) -> Engine:
+    def engine(self, backend: str | None = None, artifact: Artifact | None = None, **options: Any) -> Engine:
         """Opened as a server would open it. The caller closes it."""
-        router = Router(self.artifact, Options(**options), backend or self.listing.name)
+        router = Router(artifact or self.artifact, Options(**options), backend or self.listing.name)
         return cast(Engine, router.open(self.listings).engine)
 
-    def open(self, backend: str | None = None, **options: Any) -> Driver:
-        self._engines.callback((engine := self.engine(backend, **options)).close)
+    def open(self, backend: str | None = None, artifact: Artifact | None = None, **options: Any) -> Driver:
+        self._engines.callback((engine := self.engine(backend, artifact, **options)).close)
         return Driver(engine)
 
     @cached_property
@@ -145,7 +145,7 @@ class Subject:
 
     @cached_property
     def text(self) -> ModelText:
-        embedded = getattr(self.listing.backend, "text_files", lambda artifact: {})
+        embedded: Any = getattr(self.listing.backend, "text_files", lambda artifact: {})
         return read_model_text(self.artifact, embedded(self.artifact))
 
     def prompt(self, variant: int = 0) -> list[int]:

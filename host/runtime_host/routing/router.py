@@ -27,6 +27,7 @@ from runtime_host.spec import (
 from runtime_host.verify.gate import Gate, Unverified
 from runtime_host.verify.process import Site, rehearse
 from runtime_host.verify.records import OPAQUE, Check, Record
+from runtime_host.verify.signatures import spaces_of
 
 from . import budget
 from .budget import Budget
@@ -50,7 +51,7 @@ class Route:
     notices: list[str] = field(default_factory=list)
 
 
-class _Unfit(LoadError):
+class Unfit(LoadError):
     """Rules out a backend, whatever the target."""
 
     def __init__(self, reason: str, remedy: str) -> None:
@@ -132,8 +133,8 @@ class Router:
                     return self._open_device(open_gate(site, target), target, insist)
                 except Unverified as failure:
                     self.objections.append(Objection(name, str(failure), again, target.name, surprising=True))
-        except (_Unfit, Unverified) as error:
-            remedy = error.remedy if isinstance(error, _Unfit) else again
+        except (Unfit, Unverified) as error:
+            remedy = error.remedy if isinstance(error, Unfit) else again
             self.objections.append(Objection(name, str(error), remedy, surprising=True))
         return None
 
@@ -145,7 +146,7 @@ class Router:
             notices.append(f"It lacks {', '.join(lacking)}, which the manifest requires.")
             if insist:
                 gate.close()
-                raise _Unfit(notices[0], by_name(name))
+                raise Unfit(notices[0], by_name(name))
         engine, certificate, memory = self.run(gate, target)
         if gate.claims_exact and (verdict := gate.exact) is not True:
             notices.append(f"It does not serve as exact. {verdict}")
@@ -181,14 +182,14 @@ class Router:
             reason = (
                 f"The model will not fit. {declared} {headroom:,} more are kept back, unless {budget.HEADROOM} is set."
             )
-            raise _Unfit(reason, f"{budget.HEADROOM}=0 runtime-host serve MODEL")
+            raise Unfit(reason, f"{budget.HEADROOM}=0 runtime-host serve MODEL")
         if implied.fit == "wontfit":
-            raise _Unfit(f"The model will not fit. {implied}", "runtime-host serve MODEL --quantize q4_0")
+            raise Unfit(f"The model will not fit. {implied}", "runtime-host serve MODEL --quantize q4_0")
         return declared or implied
 
 
 class _Weighed:
-    """Holds the first Graph to the budget before it is verified or loaded."""
+    """Sees that the first Graph's state can be kept, and that it fits, before it is verified or loaded."""
 
     def __init__(self, gate: Gate, router: Router, accelerated: bool) -> None:
         self._gate, self._router, self._accelerated = gate, router, accelerated
@@ -200,6 +201,13 @@ class _Weighed:
     def compile(self, graph: Graph, most_rows: int, most_picks: int) -> Program:
         router = self._router
         if not self.budgets:
+            try:
+                for space in spaces_of(graph):
+                    self._gate.page_bytes(space)
+            except LoadError as error:
+                raise Unfit(
+                    str(error), f"runtime-host serve MODEL --backend {self._gate.record.backend} --kv-cache f32"
+                ) from error
             implied = budget.of_graph(graph, cast(Device, self._gate), router.options.context, self._accelerated)
             self.budgets.append(router.weigh(implied))
         if not router.dry:

@@ -12,7 +12,7 @@ from runtime_host.verify.specimens import specimens
 
 from .choice import Objection, screen
 from .plugins import Listing
-from .router import Router, opaque_record, open_gate, targets
+from .router import Router, Unfit, opaque_record, open_gate, targets
 
 
 class Verdict(NamedTuple):
@@ -44,6 +44,8 @@ def survey(
                         break
             except Unverified as failure:
                 yield Verdict(each.name, None, "fail", str(failure))
+            except Unfit as obstacle:
+                yield Verdict(each.name, None, "skipped", str(obstacle))
 
 
 def _verify(site: Site, target: Target, router: Router | None) -> Verdict:

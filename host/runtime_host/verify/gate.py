@@ -8,7 +8,7 @@ from runtime_host.spec import Capability, Device, Graph, LoadError, Program, Tar
 
 from .process import Ended, Site, run_checks
 from .records import Check, Record
-from .signatures import check_names, spaces_of
+from .signatures import check_names
 
 NOT_RUN = Check(status="skipped", report="it was not run, as another check had failed")
 
@@ -50,8 +50,6 @@ class Gate:
         known = self.checks if self._again else self.record.checks | self.checks
         needed, work = dict[str, Check](), []
         for graph in graphs:
-            for space in spaces_of(graph):
-                self._device.page_bytes(space)  # A format that it lacks is the user's to mend, and no failure.
             names = [name for name in check_names(graph) if name not in needed]
             needed |= {name: known.get(name, NOT_RUN) for name in names}
             if missing := [name for name in names if name not in known]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 import xxhash
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from runtime_host.spec import LoadError, Target, cache_folder
 
@@ -19,34 +19,33 @@ OPAQUE = "It is an Engine of its own, whose kernels the host cannot see."
 class Check(BaseModel):
     """One kernel's check, or one whole step's."""
 
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid")
 
     status: Status
-    error: float | None = None
-    """As a share of a row's largest value. Null if nothing could be measured."""
+    error: float | None = Field(
+        default=None, description="As a share of a row's largest value. Null if nothing could be measured."
+    )
     tolerance: float | None = None
-    invariant: bool | None = None
-    """Whether every row had the same bits however the batch was cut."""
+    invariant: bool | None = Field(
+        default=None, description="Whether every row had the same bits however the batch was cut."
+    )
     report: str
 
 
 class Record(BaseModel):
     """A runtime-host verification record, version 1."""
 
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid")
 
     format: Literal["runtime-host-verification"]
     schema_version: Literal[1]
     backend: str
-    target: str
-    """The instruction set or accelerator, by the backend's name for it."""
+    target: str = Field(description="The instruction set or accelerator, by the backend's name for it.")
     device: str
     driver: str
     arithmetic_id: str
-    verifier: str
-    """A hash of the checks, the reference and the definitions of the ops."""
-    checks: dict[str, Check]
-    """By the kernel's kind, shapes and formats."""
+    verifier: str = Field(description="A hash of the checks, the reference and the definitions of the ops.")
+    checks: dict[str, Check] = Field(description="By the kernel's kind, shapes and formats.")
 
     @classmethod
     def of(cls, backend: str, target: Target | None, arithmetic_id: str) -> Self:
