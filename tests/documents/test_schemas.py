@@ -10,7 +10,7 @@ from referencing import Registry, Resource
 
 from runtime_host.documents import DocumentError
 from runtime_host.documents.reader import Document, read_json, shaped
-from runtime_host.documents.schemas import DOCUMENTS, schemas
+from runtime_host.schemas import DOCUMENTS, schemas
 from support import receipts
 from support.documents import (
     FORMATS,
@@ -154,6 +154,6 @@ def test_our_schemas_accept_what_we_accept(name, tmp_path):
 
 
 def test_the_published_schemas_are_current():
-    """If not, run `python -m runtime_host.documents.schemas schemas`."""
+    """If not, run `python -m runtime_host.schemas schemas`."""
     folder = Path(__file__).parents[2] / "schemas"
     assert {file.name: json.loads(file.read_bytes()) for file in folder.iterdir()} == schemas()

@@ -1,4 +1,4 @@
-"""JSON Schemas, made from the models. `python -m runtime_host.documents.schemas schemas` writes them."""
+"""JSON Schemas, made from the models. `python -m runtime_host.schemas schemas` writes them."""
 
 import sys
 from pathlib import Path
@@ -7,16 +7,15 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core.core_schema import WithDefaultSchema
 
+from runtime_host.documents.eliza import ElizaManifest
+from runtime_host.documents.hitch import HitchLock, HitchRuntime
+from runtime_host.documents.hitch_model import HitchModel
+from runtime_host.documents.locking import NodeBinding
+from runtime_host.documents.own_lock import Lock
+from runtime_host.documents.own_manifest import Manifest
+from runtime_host.documents.reader import Json, write_json
+from runtime_host.documents.receipts import Receipt
 from runtime_host.verify.records import Record
-
-from .eliza import ElizaManifest
-from .hitch import HitchLock, HitchRuntime
-from .hitch_model import HitchModel
-from .locking import NodeBinding
-from .own_lock import Lock
-from .own_manifest import Manifest
-from .reader import Json, write_json
-from .receipts import Receipt
 
 DOCUMENTS: dict[str, type[BaseModel]] = {
     "bundle-manifest": Manifest,
