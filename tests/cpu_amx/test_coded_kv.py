@@ -1,7 +1,7 @@
 """Attention over the coded KV formats, against float64 over what the spec's codecs decode."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, product
 from typing import get_args
 
@@ -24,7 +24,10 @@ from runtime_host.spec import (
     columns,
 )
 from runtime_host.spec.kv_codecs import codec, codecs_for
+from runtime_host.verify.checks import Checker
+from runtime_host.verify.miniature import miniature
 from runtime_host.verify.reference import ReferenceDevice
+from runtime_host.verify.signatures import check_names
 from runtime_host_cpu_amx.device import CpuDevice
 from runtime_host_cpu_amx.jit.compiler import Compiler
 from runtime_host_cpu_amx.jit.isa import TUNED
@@ -178,3 +181,17 @@ def test_turboquant_q4_looks_up_its_keys_in_registers(isa):
 
 def test_the_command_line_offers_every_format():
     assert set(KV_FORMATS) == set(get_args(KVFormat)) >= set(CODED_FORMATS)
+
+
+@pytest.mark.parametrize("format", CODED_FORMATS)
+def test_verification_passes_it_and_fails_a_softmax_scale_that_is_out_by_a_twentieth(format):
+    class Skewed(ReferenceDevice):
+        def _attend(self, op, *rest):
+            return super()._attend(replace(op, scale=op.scale * 1.05), *rest)
+
+    space, rows = KVSpace("kv", 1, HEADS, 64, format), [Input(name, HEADS * 64) for name in ("keys", "values")]
+    graph = Graph({"y": Attend(Input("queries", HEADS * 64 * 3), space, 0, 64**-0.5, Store(*rows, space, 0))})
+    (name,) = (name for name in check_names(graph) if name.startswith("Attend"))
+    for device, status in (CpuDevice(2), "pass"), (Skewed(), "fail"):
+        with closing(device):
+            assert Checker(device, miniature(graph, 0), 0).check(name).status == status

@@ -201,7 +201,7 @@ class Attend(Op):
 
     Consecutive query heads share a stored head. A causal row at position p sees the positions from p - window + 1
     to p; any other row sees the sequence's whole extent in the space. A Device may round queries and attention
-    weights to the space's precision.
+    weights to the space's precision; in a coded format, it may round them and the table to 8 bits.
     """
 
     queries: Op

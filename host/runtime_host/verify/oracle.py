@@ -19,6 +19,8 @@ HALF_STEP: Mapping[str, float] = {"f32": 2**-20, "f16": 2**-11, "bf16": 2**-8}
 """How far rounding moves a value, for its size. That of f32 stands for a long sum in another order."""
 BYTE_HALF_STEP = 2**-7
 """The same in blocks of 8 bits, to which a Device may round what meets a quantised format."""
+CODED_HALF_STEP = 2**-6.25
+"""The same for a coded KV format, where the table of the keys and that of the values may be rounded as well."""
 NUDGE = 2**-17
 """More than two Devices' sums differ by, and far less than any quantiser's step."""
 
@@ -51,7 +53,7 @@ class Oracle(ReferenceDevice):
             case spec.Store() if self._nudge:
                 values = {x: values[x] + self._noise(values[x], NUDGE * self._nudge) for x in op.sources}
             case spec.Attend():
-                step = HALF_STEP.get(op.space.format, BYTE_HALF_STEP)
+                step = CODED_HALF_STEP if op.space.codecs else HALF_STEP.get(op.space.format, BYTE_HALF_STEP)
                 queries = self._blurred(values[op.queries], step)
                 if self._only_picks:  # A row of NaN is skipped, and nobody reads its result.
                     queries = np.where(np.isin(np.arange(len(queries)), batch.picks)[:, None], queries, np.nan)
