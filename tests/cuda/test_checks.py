@@ -31,9 +31,9 @@ def test_kernels_match_the_oracle_in_any_batch(device, number):
 class Unrouted(Subject):
     """The router would not choose an interpreted Device, and the test above has checked its kernels."""
 
-    def engine(self, backend=None, **settings):
+    def engine(self, backend=None, artifact=None, **settings):
         options = Options(**settings)
-        return open_engine(ReferenceDevice() if backend else cuda_device(options), self.artifact, options)
+        return open_engine(ReferenceDevice() if backend else cuda_device(options), artifact or self.artifact, options)
 
 
 @pytest.fixture(scope="module")

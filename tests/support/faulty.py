@@ -76,6 +76,24 @@ def sampling(change):
     return {"ops": {spec.Sample}, "compile": compile}
 
 
+def overlapping(source):
+    """A Device that can start steps early, and takes the token `~i` from the last step's draw `source(i)`."""
+
+    class Program:
+        def __init__(self, device, *arguments):
+            self._run, self._last = sampling(lambda request: request)["compile"](device, *arguments), None
+
+        def __call__(self, batch):
+            return self.start(batch)()
+
+        def start(self, batch):
+            tokens = [token if token >= 0 else self._last.drawn[source(~token)].token for token in batch.tokens]
+            self._last = result = self._run(replace(batch, tokens=tokens))
+            return lambda: result
+
+    return {"ops": {spec.Sample}, "compile": lambda *arguments: Program(*arguments)}
+
+
 def _one_value(rows):
     rows[16:17, -1] *= 1.05
     return rows
@@ -118,7 +136,8 @@ DEVICES = {
     name: type(name, (Sound,), members)
     for name, members in {
         "sound": {},
-        "sampler": sampling(lambda request: request),
+        "sampler": overlapping(lambda draw: draw),
+        "crossed": overlapping(lambda draw: 0),
         "scaled": spoiling(spec.Linear, lambda rows: rows * np.float32(1.0002)),
         "one_value": spoiling(spec.Linear, _one_value),
         "half_precision": spoiling(spec.Reduce, lambda rows: rows.astype(np.float16)),

@@ -45,6 +45,7 @@ def failed(found):
         ("forgetful", "Attend", None),
         ("stale", "Attend", None),
         ("half_a_page", "Step", None),
+        ("crossed", "Step", None),
         ("no_mask", "Sample", None),
         ("no_top_p", "Sample", None),
         ("own_noise", "Sample", None),

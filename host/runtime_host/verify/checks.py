@@ -103,10 +103,12 @@ class Checker:
 
         def attempt(number: int) -> Finding:
             rows = self._fresh(graph, LENGTHS)
-            rows = replace(rows, wanted=self._rng.random(len(rows.tokens)) < 0.7)
-            return self._compare(
-                graph, runner, replace(rows, draws=plain_draws(len(rows.tokens) * len(sampled))), _step_figures
-            )
+            count = len(rows.tokens)
+            rows = replace(rows, wanted=self._rng.random(count) < 0.7, draws=plain_draws(count) if sampled else ())
+            finding = self._compare(graph, runner, rows, _step_figures)
+            if finding.passed and sampled and not runner.overlaps_rightly(rows):
+                return finding._replace(figure=Figure(np.inf, FLOOR, "steps that overlap draw other tokens"))
+            return finding
 
         return attempt
 

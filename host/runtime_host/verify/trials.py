@@ -18,6 +18,7 @@ from runtime_host.spec import (
     Floats,
     Graph,
     KVSpace,
+    Overlapping,
     Segment,
     StateSpace,
 )
@@ -27,6 +28,8 @@ from .signatures import spaces_of
 MOST_ROWS = 256
 PIECES = (1, 1, 2, 3, 5, 8, 16, 17)
 MOST_GUESSES = 2
+LONE_STEPS = 3
+"""A Device may run a shape in one way when it is new, and replay it later."""
 POISONED = 0
 """The page that stands for those which a ring has given up."""
 
@@ -79,8 +82,8 @@ def crowded(lengths: Sequence[int], copies: int = 1) -> Steps:
 
 
 def scattered(lengths: Sequence[int], rng: np.random.Generator) -> Steps:
-    """Small pieces in changing company. The first sequence's last row comes alone, as a lone reply's would."""
-    left, steps = [lengths[0] - 1, *lengths[1:]], []
+    """Small pieces in changing company. The first sequence ends a row at a time, as a lone reply does."""
+    left, steps = [lengths[0] - LONE_STEPS, *lengths[1:]], []
     done = [0] * len(left)
     while any(left):
         step = []
@@ -89,7 +92,7 @@ def scattered(lengths: Sequence[int], rng: np.random.Generator) -> Steps:
             step.append(Piece(lane, done[lane], rows, int(rng.integers(MOST_GUESSES + 1))))
             left[lane], done[lane] = left[lane] - rows, done[lane] + rows
         steps.append(step)
-    return [*steps, [Piece(0, done[0], 1)]]
+    return [*steps, *([Piece(0, done[0] + row, 1)] for row in range(LONE_STEPS))]
 
 
 class Runner:
@@ -139,6 +142,28 @@ class Runner:
             if self._poison:
                 self._move(step[0])
         return Outcome(found, {name: np.concatenate(parts) for name, parts in values.items()}, drawn)
+
+    def overlaps_rightly(self, rows: Rows) -> bool:
+        """Whether steps that are started early, on tokens that are still being drawn, draw what steps in turn do."""
+        program = self._program
+        if not isinstance(program, Overlapping):
+            return True
+        lanes, turn = [0, 1, 2], (2, 0, 1)
+        drawn: dict[bool, list[Sequence[Drawn]]] = {False: [], True: []}
+        for early, found in drawn.items():
+            self._allocate([LONE_STEPS], len(lanes))
+            tokens, waits = rows.tokens[: len(lanes)].tolist(), []
+            for at in range(LONE_STEPS):
+                segments = [Segment(at, 1, dict(self._extents(Piece(lane, at, 1)))) for lane in lanes]
+                inputs = {name: x[: len(lanes)] for name, x in rows.inputs.items()}
+                waits.append(
+                    program.start(Batch(segments, tokens, range(len(lanes)), rows.draws[at : at + len(lanes)], inputs))
+                )
+                while len(waits) > early:
+                    found.append(waits.pop(0)().drawn)
+                lanes, tokens = [lanes[i] for i in turn], [~i if early else found[-1][i].token for i in turn]
+            found += [wait().drawn for wait in waits]
+        return len({tuple(each.token for step in found for each in step) for found in drawn.values()}) == 1
 
     def _allocate(self, lengths: Sequence[int], lanes: int) -> None:
         """Give each lane its pages, in no order, and leave one spare."""
