@@ -15,6 +15,7 @@ from runtime_host.documents.own_lock import Lock
 from runtime_host.documents.own_manifest import Manifest
 from runtime_host.documents.reader import Json, write_json
 from runtime_host.documents.receipts import Receipt
+from runtime_host.documents.steering import Calibration, Profile
 from runtime_host.verify.records import Record
 
 DOCUMENTS: dict[str, type[BaseModel]] = {
@@ -23,6 +24,8 @@ DOCUMENTS: dict[str, type[BaseModel]] = {
     "model-node-binding": NodeBinding,
     "verification-record": Record,
     "receipt": Receipt,
+    "steering-profile": Profile,
+    "steering-calibration": Calibration,
     "eliza-1-manifest": ElizaManifest,
     "hitch-inference-lock": HitchLock,
     "hitch-runtime-manifest": HitchRuntime,

@@ -4,13 +4,10 @@ import pytest
 
 import runtime_host
 from runtime_host.spec import StateError
-from support.formats import CONTROL, TAG, template_source
+from support.chat_models import chat_model
 from support.servers import command, serving
-from support.text_models import TEMPLATE, save_text_model, user
-from support.tiny_models import save_tiny_model
+from support.text_models import user
 
-# Its generation prompt opens a thought, which the history then leaves out.
-FORGETFUL = TEMPLATE.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")
 CHATS = [
     ("qwen3_5", None),
     ("gemma3", None),
@@ -20,15 +17,6 @@ CHATS = [
     ("smollm3", "smollm3"),
 ]
 SYSTEM = [{"role": "system", "content": "Mind the salt and the pepper. " * 6}]
-
-
-def chat_model(folder, architecture, template=None):
-    source = template_source(template) if template else FORGETFUL
-    save_text_model(folder, template=source, special=set(CONTROL.findall(source)), added=set(TAG.findall(source)))
-    (folder / "generation_config.json").rename(kept := folder / "kept")
-    save_tiny_model(folder, architecture, dtype="bfloat16", vocab_size=352, max_position_embeddings=4096)
-    kept.replace(folder / "generation_config.json")
-    return folder
 
 
 @pytest.mark.parametrize(("architecture", "template"), CHATS)

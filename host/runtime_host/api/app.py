@@ -1,22 +1,21 @@
 """The routes, behind the guards."""
 
 import time
-from collections.abc import Mapping
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from runtime_host.chat import Model, RequestError
+from runtime_host.chat import Catalogue, RequestError
 from runtime_host.serving import Unavailable
 
-from . import messages, openai, receipts, responses, utilities
+from . import admin, messages, openai, receipts, responses, utilities
 from .guards import Access, Guard
 from .http import error_response
 
 
-def create_app(models: Mapping[str, Model], access: Access, clerk: receipts.Clerk) -> FastAPI:
+def create_app(models: Catalogue, access: Access, clerk: receipts.Clerk) -> FastAPI:
     """`models` holds each model under every name that it is served as."""
     cors = Middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
     app = FastAPI(
@@ -29,6 +28,6 @@ def create_app(models: Mapping[str, Model], access: Access, clerk: receipts.Cler
         exception_handlers=dict.fromkeys((RequestError, Unavailable, HTTPException), error_response),
     )
     app.state.models, app.state.clerk, app.state.started = models, clerk, int(time.time())
-    for routes in (openai, responses, messages, receipts, utilities):
+    for routes in (openai, responses, messages, receipts, utilities, admin):
         app.include_router(routes.router)
     return app

@@ -2,7 +2,9 @@
 
 import hmac
 import ipaddress
+import os
 import re
+import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,9 +13,11 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from runtime_host.chat import RequestError
+from runtime_host.spec.cache import data_folder, write_whole
 
 from .http import error_response
 
+ADMIN_KEY = "RUNTIME_HOST_ADMIN_KEY"
 OPEN_PATHS = ("/health",)
 PORT = re.compile(r":\d*$")
 
@@ -37,11 +41,11 @@ class Access:
     def check_key(self, http: HttpRequest) -> None:
         """Notes the caller's key, which owns its receipts. A server with no key has one caller."""
         http.state.key = self.api_key or ""
-        if self.api_key is None or http.scope["path"] in OPEN_PATHS:
-            return
-        scheme, _, bearer = http.headers.get("authorization", "").partition(" ")
-        offered = (bearer.strip() if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", ""))
-        if not any(hmac.compare_digest(key.encode("latin-1"), self.api_key.encode()) for key in offered):
+        if http.scope["path"].startswith("/admin/"):
+            if not _offers(http, admin_key()):
+                message = f"Send the admin key as `Authorization: Bearer KEY`. It is {ADMIN_KEY}, or else in admin.key."
+                raise RequestError(message, code="invalid_admin_key", status=401)
+        elif self.api_key is not None and http.scope["path"] not in OPEN_PATHS and not _offers(http, self.api_key):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise RequestError(message, code="invalid_api_key", status=401)
 
@@ -50,6 +54,31 @@ class Access:
             ipaddress.ip_address(name)
             return True  # Nobody can point an address somewhere else.
         return name in ("localhost", *map(_name, self.hosts)) or "*" in self.hosts
+
+
+def admin_key() -> str:
+    """Empty if there is none. The file is read each time, so that it can be changed."""
+    with suppress(OSError, ValueError):
+        return os.environ.get(ADMIN_KEY) or (data_folder() / "admin.key").read_text("utf-8-sig").strip()
+    return ""
+
+
+def make_admin_key() -> str:
+    """Make one if there is none. Returns where it is, or why it is not."""
+    file = data_folder() / "admin.key"
+    try:
+        if not admin_key():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(file, f"{secrets.token_urlsafe()}\n".encode())
+    except OSError as error:
+        return f"none, since {file} cannot be written: {error.strerror}"
+    return ADMIN_KEY if os.environ.get(ADMIN_KEY) else str(file)
+
+
+def _offers(http: HttpRequest, key: str) -> bool:
+    scheme, _, bearer = http.headers.get("authorization", "").partition(" ")
+    offered = (bearer.strip() if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", ""))
+    return bool(key) and any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in offered)
 
 
 def _name(host: str) -> str:

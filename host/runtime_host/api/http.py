@@ -54,9 +54,9 @@ async def read_body(http: HttpRequest) -> Json:
 
 
 def find_model(http: HttpRequest, name: object) -> tuple[str, Model]:
-    """A name is only ever a key among the served models. It may be left out where there is just one."""
+    """A name is only ever a key among the served models. It may be left out where there is one base model."""
     models: Mapping[str, Model] = http.app.state.models
-    if name is None and len(set(models.values())) == 1:
+    if name is None and len({model.worker for model in models.values()}) == 1:
         name = next(iter(models))
     served = f"This server has: {', '.join(models)}."
     if not isinstance(name, str):

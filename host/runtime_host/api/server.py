@@ -4,12 +4,12 @@ import asyncio
 import gc
 import signal
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
 
-from runtime_host.chat import Model
+from runtime_host.chat import Catalogue
 
 from .app import create_app
 from .guards import Access
@@ -19,14 +19,18 @@ GRACE_SECONDS = 2
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep a connection, so that they never send on one that is being closed."""
 
+Prepare = Callable[[], Awaitable[None]]
+
 
 class Server(uvicorn.Server):
     """Sleeps until a signal comes, where uvicorn's own loop looks for one ten times a second."""
 
-    def __init__(self, config: uvicorn.Config, models: Mapping[str, Model], on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self, config: uvicorn.Config, models: Catalogue, prepare: Prepare, on_ready: Callable[[], None]
+    ) -> None:
         super().__init__(config)
         self._workers = {model.worker for model in models.values()}
-        self._on_ready = on_ready
+        self._prepare, self._on_ready = prepare, on_ready
         self._stop = asyncio.Event()
 
     @contextmanager
@@ -38,6 +42,7 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         for worker in self._workers:
             await worker.connect()
+        await self._prepare()
         await super().startup(sockets)
 
     async def main_loop(self) -> None:
@@ -49,8 +54,14 @@ class Server(uvicorn.Server):
 
 
 def serve(
-    models: Mapping[str, Model], access: Access, clerk: Clerk, listener: socket.socket, on_ready: Callable[[], None]
+    models: Catalogue,
+    access: Access,
+    clerk: Clerk,
+    listener: socket.socket,
+    prepare: Prepare,
+    on_ready: Callable[[], None],
 ) -> None:
+    """`prepare` runs once the workers can be called, and before any request."""
     config = uvicorn.Config(
         create_app(models, access, clerk),
         loop="uvloop",
@@ -63,4 +74,4 @@ def serve(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=GRACE_SECONDS,
     )
-    Server(config, models, on_ready).run([listener])
+    Server(config, models, prepare, on_ready).run([listener])

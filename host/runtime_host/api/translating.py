@@ -23,6 +23,7 @@ PASSED_ON = (
     "cache_salt",
     "prompt_cache_key",
     "cache_precision",
+    "steering",
     "chat_template_kwargs",
 )
 """The fields that mean the same in every protocol."""
@@ -37,7 +38,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "best_of": (1,),
     "priority": (0,),
-    "steering": ([], {}),
     # Other servers' extensions.
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),

@@ -1,5 +1,6 @@
 """Text in and text out: the one Request and the one Stream that every protocol shares."""
 
+from .catalogue import Catalogue
 from .checked import Checked, RequestError
 from .constraints import Constraint, JsonObject, JsonSchema, OneOf, Regex, StructuralTags
 from .events import CallPiece, Choice, Logprob, Reply, Usage
@@ -11,6 +12,7 @@ from .vocabulary import Detokenizer
 __all__ = [
     "Alternatives",
     "CallPiece",
+    "Catalogue",
     "Checked",
     "Choice",
     "Constraint",

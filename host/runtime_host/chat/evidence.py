@@ -44,7 +44,7 @@ def setup_facts(model: Model) -> Json:
 
 
 def reply_facts(model: Model, request: Request, writers: Sequence[Writer]) -> Json:
-    first = writers[0].generation
+    first, steerer = writers[0].generation, model.steerer(request)
     settings = vars(first.sampling), sorted(first.stop_tokens)
     shaping = request.model_dump_json(include=SHAPING, exclude_defaults=True)
     return {
@@ -53,9 +53,9 @@ def reply_facts(model: Model, request: Request, writers: Sequence[Writer]) -> Js
         "settingsHash": _sha256(_compact(settings) + shaping),
         "samplingSeed": str(first.sampling_seed),
         "choices": [*map(_choice, writers)],
-        "adapterHash": None,
-        "profileHash": None,
-        "cacheNamespace": _sha256(first.namespace),
+        "adapterHash": model.adapter and model.adapter.digest,
+        "profileHash": steerer and steerer.profile.contentHash,
+        "cacheNamespace": first.namespace,
         "exact": model.info.capability("exact") is True and first.cache_precision == "lossless",
     }
 

@@ -12,8 +12,11 @@ from anyio.from_thread import start_blocking_portal
 from runtime_host.serving import Unavailable, Worker
 from runtime_host.spec import Floats, Options
 
+from .catalogue import Catalogue
+from .checked import RequestError
 from .events import Choice, Reply
 from .model import Model
+from .probes import output_norms
 from .request import Request
 from .stream import Stream
 
@@ -24,14 +27,19 @@ Prompts = str | list[int] | list[str] | list[list[int]]
 class LocalModel:
     """Any number of threads may call it at once, and their requests are batched. Settings are the fields of Request."""
 
-    def __init__(self, worker: Worker, chat_template: Path | None) -> None:
+    def __init__(
+        self, worker: Worker, chat_template: Path | None, lora: Mapping[str, str], steering: Mapping[str, Path]
+    ) -> None:
         with ExitStack() as stack:
             self._portal = stack.enter_context(start_blocking_portal())
             stack.enter_context(closing(worker))
             self._model = Model(worker, chat_template)
             self._portal.call(worker.connect)
             stack.callback(self._portal.call, worker.disconnect)
+            self._adapters = Catalogue()
+            self._portal.call(self._adapters.extend, self._model, lora, steering)
             self._close = weakref.finalize(self, stack.pop_all().close)
+        self.artifact = worker.artifact
         self.backend, self.info, self.strategy = self._model.backend, self._model.info, self._model.strategy
 
     def chat(self, messages: Messages, **settings: Any) -> Reply:
@@ -52,7 +60,14 @@ class LocalModel:
 
         Returns the stream as it enters layer `end`, with a row for each token; or with None, the likeliest next token.
         """
-        return self._portal.call(self._model.worker.stage, [*map(int, tokens)], start, end, hidden)
+        return self._portal.call(self._model.worker.call, "forward_stage", [*map(int, tokens)], start, end, hidden)
+
+    def output_norms(self, prompt: str | Messages, layers: Sequence[int]) -> Floats:
+        """The lengths of these layers' outputs, with a row for each of the prompt's tokens after the first."""
+        model = self._model
+        fields = {"prompt": prompt} if isinstance(prompt, str) else {"messages": list(prompt)}
+        tokens = model.prompt_tokens(Request.parse(fields))
+        return self._portal.call(output_norms, model.worker, tokens, layers, model.namespace(""))
 
     def close(self) -> None:
         """End the worker process, and return its memory."""
@@ -78,8 +93,11 @@ class LocalModel:
 
     @contextmanager
     def _started(self, fields: Mapping[str, Any]) -> Iterator[Stream]:
+        name = fields.get("model")
+        if not (model := self._model if name is None else self._adapters.get(name)):
+            raise RequestError(f"No adapter is named {name!r}.", "model")
         try:
-            stream = self._portal.call(self._model.start, Request.parse(fields))
+            stream = self._portal.call(model.start, Request.parse({k: v for k, v in fields.items() if k != "model"}))
             try:
                 yield stream
             finally:
@@ -97,8 +115,12 @@ def load(
     backend: str | None = None,
     draft: str | PathLike[str] = "auto",
     chat_template: str | PathLike[str] | None = None,
+    lora: Mapping[str, str | PathLike[str]] | None = None,
+    steering: Mapping[str, str | PathLike[str]] | None = None,
     **options: Any,
 ) -> LocalModel:
     """Load a folder or a hub id into a worker process. `options` are the fields of `runtime_host.spec.Options`."""
     worker = Worker(fspath(model), Options(**options), backend, fspath(draft))
-    return LocalModel(worker, None if chat_template is None else Path(chat_template))
+    adapters = {name: fspath(source) for name, source in (lora or {}).items()}
+    profiles = {name: Path(file) for name, file in (steering or {}).items()}
+    return LocalModel(worker, None if chat_template is None else Path(chat_template), adapters, profiles)

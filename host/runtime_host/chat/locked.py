@@ -17,7 +17,17 @@ from .stream import Stream
 if TYPE_CHECKING:
     from runtime_host.documents import Terms
 
-FREE = {"messages", "prompt", "echo", "logprobs", "constraint", "tool_choice", "cache_salt", "prompt_cache_key"}
+FREE = {
+    "steering",
+    "messages",
+    "prompt",
+    "echo",
+    "logprobs",
+    "constraint",
+    "tool_choice",
+    "cache_salt",
+    "prompt_cache_key",
+}
 FREE |= {"occasion"}
 """What a request asks, as opposed to how it is answered. Every other field is locked, if only at its default."""
 BOUNDED = {"max_tokens", "tools"}
@@ -30,6 +40,8 @@ def seconds(milliseconds: int) -> float:
 
 
 class LockedModel(Model):
+    locked = True
+
     def __init__(self, worker: Worker, chat_template: Path | None, terms: "Terms") -> None:
         super().__init__(worker, chat_template)
         self._terms, self._limits = terms, terms.limits

@@ -1,13 +1,15 @@
 """A loaded model, as requests see it."""
 
 import asyncio
+import hashlib
 from collections.abc import Collection
 from dataclasses import replace
-from itertools import accumulate, chain, product, takewhile
+from itertools import accumulate, chain, takewhile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runtime_host.serving import Worker
-from runtime_host.spec import GRAPH_CLASSES, Generation, Probe, Sampling
+from runtime_host.spec import GRAPH_CLASSES, Adapter, Generation, Probe, Sampling, Steering
 
 from . import opaque
 from .checked import RequestError
@@ -22,11 +24,16 @@ from .template import Template, read_template
 from .vocabulary import Detokenizer, Vocabulary, encode
 from .writer import Prompt, Writer
 
+if TYPE_CHECKING:
+    from .steering import Steerer
+
 SMALLEST_TOP_P = 1e-9
 """A top_p of 0 keeps the likeliest token."""
 
 
 class Model:
+    locked = False
+
     def __init__(self, worker: Worker, chat_template: Path | None = None) -> None:
         """Read the model's text files while its worker loads the weights, then wait for it."""
         embedded = {} if worker.artifact.runtime_class in GRAPH_CLASSES else worker.wait().text_files
@@ -38,6 +45,10 @@ class Model:
         self._template = Template(tokenizer, source) if source else None
         self._grammars = Grammars(worker, tokenizer.backend_tokenizer, self._end_tokens)
         self.backend, self.info, self.strategy, *_ = worker.wait()
+        self.adapter: Adapter | None = None
+        self.steerers: dict[str, Steerer] = {}
+        self.starting = 0
+        """How many requests are on their way to the worker."""
 
     @property
     def prints_date(self) -> bool:
@@ -52,19 +63,60 @@ class Model:
 
     async def start(self, request: Request) -> Stream:
         """Submit a request, or raise RequestError before anything has run."""
+        self.starting += 1
+        try:
+            return Stream(self.worker, await self._writers(request))
+        finally:
+            self.starting -= 1
+
+    def steerer(self, request: Request) -> "Steerer | None":
+        """The profile that a request runs with."""
+        choice = request.steering
+        if choice in ("off", "inherit"):
+            return None if choice == "off" or self.adapter else self.steerers.get("default")
+        name = choice if isinstance(choice, str) else choice.id
+        if self.adapter:
+            raise RequestError("A steering profile is made for the base model, and not for an adapter.", "steering")
+        if name not in self.steerers:
+            known = ", ".join(self.steerers) or "none"
+            raise RequestError(f"There is no steering profile {name[:200]!r}. This model has: {known}.", "steering")
+        if not isinstance(choice, str) and choice.content_hash != self.steerers[name].profile.contentHash:
+            raise RequestError(f"The steering profile {name} has another contentHash.", "steering")
+        return self.steerers[name]
+
+    async def _writers(self, request: Request) -> list[Writer]:
+        steerer = self.steerer(request)
         prompts, generation, layout, grammar = await asyncio.to_thread(self._prepare, request)
         if grammar:
             param = request.constraint.param if request.constraint else "tools"
             generation = replace(generation, grammar=await self._grammars.handle(grammar, param))
-        writers = []
-        for index, (prompt, choice) in enumerate(product(prompts, range(request.n))):
-            limit = min(generation.max_tokens, self.info.context - len(prompt.tokens))
-            own = replace(generation, max_tokens=limit, choice=choice, probe=prompt.probe)
-            writers.append(Writer(index, prompt, own, request.stop, self.vocabulary, layout))
-        return Stream(self.worker, writers)
+        writers: list[Writer] = []
+        plain = self.namespace(generation.namespace)
+        for prompt in prompts:
+            steering = await steerer.steering(self.worker, prompt.tokens, plain) if steerer else None
+            shared = replace(
+                generation,
+                max_tokens=min(generation.max_tokens, self.info.context - len(prompt.tokens)),
+                namespace=self.namespace(generation.namespace, steering),
+                adapter=self.adapter.handle if self.adapter else None,
+                steering=steering,
+                probe=prompt.probe,
+            )
+            for choice in range(request.n):
+                own = replace(shared, choice=choice)
+                writers.append(Writer(len(writers), prompt, own, request.stop, self.vocabulary, layout))
+        return writers
+
+    def namespace(self, salt: str, steering: Steering | None = None) -> str:
+        """Names all that shapes the state, beyond the model and the tokens."""
+        return hashlib.sha256(ascii((salt, self.adapter and self.adapter.digest, steering)).encode()).hexdigest()
 
     def tokenize_chat(self, request: Request) -> list[int]:
         return self._chat(request)[1]
+
+    def prompt_tokens(self, request: Request) -> list[int]:
+        """Those of its first prompt, which is known to leave room for a reply."""
+        return self._prepare(request)[0][0].tokens
 
     def check_tokens(self, tokens: Collection[int], param: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.info.vocabulary:

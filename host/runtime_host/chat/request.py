@@ -112,6 +112,12 @@ class Occasion:
         return cls(secrets.randbits(63), datetime.now().astimezone())
 
 
+class ProfileReference(Checked):
+    id: str
+    revision: int = 1
+    content_hash: str = Field(alias="contentHash")
+
+
 class Request(Checked):
     """A conversation, or prompts to continue. A sampling field left as None takes the model's default."""
 
@@ -141,6 +147,8 @@ class Request(Checked):
     prompt_cache_key: str = Field("", max_length=1024)
     """A hint, which under a lock stands in for a missing `cache_salt`."""
     cache_precision: Encoding = "lossless"
+    steering: str | ProfileReference = "inherit"
+    """A profile's name, or "inherit" for the model's default. None means "off"."""
     occasion: Occasion = Field(default_factory=Occasion.now)
 
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
@@ -154,6 +162,13 @@ class Request(Checked):
     logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, fail_fast=True
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_off(cls, fields: Any) -> Any:
+        return (
+            {**fields, "steering": "off"} if isinstance(fields, dict) and fields.get("steering", "") is None else fields
+        )
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -6,6 +6,7 @@ import click
 
 from .bench import bench
 from .bundle import bundle
+from .calibrate import calibrate
 from .lock import lock
 from .plugins import plugins
 from .route import route
@@ -31,7 +32,7 @@ class Commands(click.Group):
             raise
 
 
-@click.group(cls=Commands, commands=[serve, run, bench, bundle, lock, plugins, route, verify])
+@click.group(cls=Commands, commands=[serve, run, bench, bundle, calibrate, lock, plugins, route, verify])
 @click.version_option(package_name="runtime-host")
 def main() -> None:
     """Serve local models."""

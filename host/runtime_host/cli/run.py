@@ -23,10 +23,17 @@ Messages = list[dict[str, str]]
 @click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="The most tokens in a reply.")
 @click.option("--temperature", type=float, help="0 always takes the likeliest token. By default, the model's own.")
 @click.option("--seed", type=int, help="Make sampled replies repeatable.")
+@click.option("--lora", metavar="PATH", help="Use this PEFT adapter: a folder or a hub id.")
+@click.option("--steering", metavar="FILE", help="Use this steering profile.")
 @model_flags
-def run(model: str, prompt: str | None, system: str | None, **options: Any) -> None:
+def run(
+    model: str, prompt: str | None, system: str | None, lora: str | None, steering: str | None, **options: Any
+) -> None:
     """Answer PROMPT, or standard input; on a terminal, chat. A PROMPT of - also reads standard input."""
     settings = {name: options.pop(name) for name in ("max_tokens", "temperature", "seed")}
+    for option, field, source in (("lora", "model", lora), ("steering", "steering", steering)):
+        if source:
+            options[option], settings[field] = {"given": source}, "given"
     messages = [{"role": "system", "content": system}] if system else []
     if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace")

@@ -25,6 +25,13 @@ if TYPE_CHECKING:
 @click.option("--allow-host", metavar="NAME", multiple=True, help="Also answer requests for this host name.")
 @click.option("--allow-origin", metavar="URL", multiple=True, help="Let web pages from this origin call the server.")
 @click.option("--alias", metavar="NAME[=MODEL]", multiple=True, help="Also serve a model under this name.")
+@click.option("--lora", metavar="[MODEL:]NAME=PATH", multiple=True, help="Serve a PEFT adapter as the model NAME.")
+@click.option(
+    "--steering",
+    metavar="[MODEL:]NAME=FILE",
+    multiple=True,
+    help="Let requests name a steering profile. The one named default applies to the rest.",
+)
 @click.option("--lock", type=click.Path(dir_okay=False, path_type=Path), help="Serve one MODEL under this lock.")
 @click.option(
     "--node",
@@ -42,6 +49,8 @@ def serve(
     allow_host: Sequence[str],
     allow_origin: Sequence[str],
     alias: Sequence[str],
+    lora: Sequence[str],
+    steering: Sequence[str],
     lock: Path | None,
     node: str | None,
     backend: str | None,
@@ -55,7 +64,13 @@ def serve(
     models = list(dict.fromkeys(models))
     if lock and models[1:]:
         raise click.UsageError("A lock is for one MODEL.")
-    names = _names(models, alias)
+    if lock and (lora or steering):
+        raise click.UsageError("A lock is for the model as it is, without --lora or --steering.")
+    names, adapters, profiles = (
+        _names(models, alias),
+        _named("--lora", lora, models),
+        _named("--steering", steering, models),
+    )
     stay_light()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
@@ -67,16 +82,26 @@ def serve(
         else:
             loaded = _open(stack, models, backend, draft, chat_template, options)
 
-        from runtime_host import api
+        from runtime_host import api, chat
+
+        catalogue = chat.Catalogue({name: loaded[model] for name, model in names.items()})
+
+        async def extend() -> None:
+            for name, model in loaded.items():
+                await catalogue.extend(
+                    model, adapters[name], {each: Path(file) for each, file in profiles[name].items()}
+                )
 
         for name, model in loaded.items():
             click.echo(f"{name}: {_summary(model)}", err=True)
+        click.echo(f"Admin key: {api.make_admin_key()}", err=True)
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
         api.serve(
-            {name: loaded[model] for name, model in names.items()},
+            catalogue,
             api.Access(api_key, (host, *allow_host), [origin.rstrip("/").lower() for origin in allow_origin]),
             api.Clerk(),
             listener,
+            extend,
             on_ready=lambda: click.echo(f"Serving on {address}", err=True),
         )
 
@@ -111,6 +136,20 @@ def _names(models: Sequence[str], aliases: Sequence[str]) -> dict[str, str]:
         if names.setdefault(name, model) != model:
             raise click.UsageError(f"--alias {alias}: that name is taken by {names[name]}.")
     return names
+
+
+def _named(flag: str, values: Sequence[str], models: Sequence[str]) -> dict[str, dict[str, str]]:
+    """For each model, the paths by name."""
+    paths: dict[str, dict[str, str]] = {model: {} for model in models}
+    for value in values:
+        owners = [model for model in models if value.startswith(f"{model}:")]
+        model = max(owners, key=len, default=models[0])
+        name, _, path = value.removeprefix(f"{model}:").partition("=")
+        if not (name and path and (owners or len(models) == 1)):
+            raise click.UsageError(f"{flag} {value} should be {'MODEL:' * (len(models) > 1)}NAME=PATH.")
+        if paths[model].setdefault(name, path) != path:
+            raise click.UsageError(f"{flag} names {name} twice.")
+    return paths
 
 
 def _listen(host: str, port: int, guarded: bool) -> socket.socket:

@@ -33,6 +33,7 @@ NEEDED = [
     "chat_template.jinja",
 ]
 """All that is ever downloaded: no code, no pickles, and no second copy of the weights."""
+ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def resolve(model: str) -> Artifact:
@@ -52,6 +53,23 @@ def resolve(model: str) -> Artifact:
         hint = "".join(f" To run a GGUF, name the file, such as {file}." for file in sorted(path.glob("*.gguf"))[:1])
         raise LoadError(f"{model} is not a model: it has no config.json.{hint}")
     return Artifact(path.absolute(), _folder_class(path))
+
+
+def resolve_adapter(adapter: str) -> Path:
+    """The folder of a PEFT adapter."""
+    path = Path(adapter).expanduser()
+    if path.is_dir():
+        return path.absolute()
+    if path.exists() or not HUB_ID.fullmatch(adapter):
+        raise LoadError(f"There is no adapter's folder at {adapter}.")
+    from huggingface_hub import errors, snapshot_download
+
+    with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
+        folder = Path(snapshot_download(adapter, allow_patterns=ADAPTER, local_files_only=True))
+        if all((folder / name).exists() for name in ADAPTER):
+            return folder
+    with _downloading(adapter):
+        return Path(snapshot_download(adapter, allow_patterns=ADAPTER))
 
 
 def _folder_class(folder: Path) -> str:

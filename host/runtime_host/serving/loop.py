@@ -6,12 +6,13 @@ import threading
 import time
 from typing import Any
 
+from runtime_host.routing.engines import OPTIONAL_HOOKS
 from runtime_host.scheduler import Scheduler, Update
 from runtime_host.spec import Engine, HostError, Unsupported, available_bytes
 
 from .compiler import Compiler
 from .disk import DiskTier
-from .wire import READ_BYTES, Cancel, Compile, Free, Progress, Stage, Staged, Submit, Teach, Unpacker, pack
+from .wire import READ_BYTES, Call, Cancel, Compile, Free, Progress, Returned, Submit, Teach, Unpacker, pack
 
 TICK_SECONDS = 0.02
 """Quick steps are grouped into ticks about this long. Every tick wakes the API process and its clients, on cores that
@@ -83,8 +84,8 @@ def run(engine: Engine, scheduler: Scheduler, tier: DiskTier | None, host: Host)
                     compiler.start(command)
                 case Free(handle):
                     engine.grammar_free(handle)
-                case Stage():
-                    host.send(_stage(engine, command))
+                case Call():
+                    host.send(_call(engine, command))
         if tier and tier.behind:
             tier.work(idle=not scheduler.busy)
         if scheduler.busy:
@@ -104,10 +105,10 @@ def _plain(update: Update) -> Progress:
     return emit.lane, tokens, scores, cached, emit.finish and str(emit.finish), emit.error
 
 
-def _stage(engine: Engine, stage: Stage) -> Staged:
+def _call(engine: Engine, call: Call) -> Returned:
     try:
-        if (reason := engine.describe().capability("state")) is not True:
+        if (reason := engine.describe().capability(OPTIONAL_HOOKS[call.hook])) is not True:
             raise Unsupported(reason)
-        return Staged(stage.ticket, engine.forward_stage(stage.tokens, stage.start, stage.end, stage.hidden))
+        return Returned(call.ticket, getattr(engine, call.hook)(*call.arguments))
     except HostError as error:
-        return Staged(stage.ticket, error)
+        return Returned(call.ticket, error)

@@ -2,7 +2,7 @@
 
 The host sends Load, and gets Loaded or a LoadError. Then it sends Submit and Cancel, and gets each tick's Progress.
 For grammars it sends Teach, once; then Compile, which Compiled answers in its own time, and Free.
-Staged answers Stage.
+Returned answers Call.
 """
 
 import pickle
@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from runtime_host.scheduler import Job
-from runtime_host.spec import Artifact, EngineInfo, Floats, HostError, Options, Strategy
+from runtime_host.spec import Artifact, EngineInfo, Options, Strategy
 
 if TYPE_CHECKING:
     from runtime_host.documents import Bundle
@@ -70,19 +70,18 @@ class Free(NamedTuple):
     handle: int
 
 
-class Stage(NamedTuple):
-    """After the ticket, the arguments of `forward_stage`."""
+class Call(NamedTuple):
+    """One of the Engine's hooks, to be run between two ticks."""
 
     ticket: int
-    tokens: Sequence[int]
-    start: int
-    end: int | None
-    hidden: Floats | None
+    hook: str
+    arguments: Sequence[object]
 
 
-class Staged(NamedTuple):
+class Returned(NamedTuple):
     ticket: int
-    outcome: Floats | int | HostError
+    outcome: object
+    """Its result, or its HostError."""
 
 
 Token = tuple[int, float | None, tuple[tuple[int, float], ...]]

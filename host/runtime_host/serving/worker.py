@@ -14,10 +14,11 @@ from typing import Any
 
 from runtime_host.routing.bundles import select
 from runtime_host.scheduler import Job
-from runtime_host.spec import Finish, Floats, GrammarError, HostError, LoadError, Options, available_threads
+from runtime_host.spec import Finish, GrammarError, HostError, LoadError, Options, available_threads
 
 from .wire import (
     READ_BYTES,
+    Call,
     Cancel,
     Compile,
     Compiled,
@@ -25,8 +26,7 @@ from .wire import (
     Load,
     Loaded,
     Progress,
-    Stage,
-    Staged,
+    Returned,
     Submit,
     Teach,
     Unpacker,
@@ -144,9 +144,14 @@ class Worker(asyncio.Protocol):
         handle: int = await self._ask(Compile(next(self.job_ids), source))
         return handle
 
-    async def stage(self, tokens: Sequence[int], start: int, end: int | None, hidden: Floats | None) -> Any:
-        """The Engine's `forward_stage`, between two ticks."""
-        return await self._ask(Stage(next(self.job_ids), tokens, start, end, hidden))
+    async def call(self, hook: str, *arguments: object) -> Any:
+        """Run one of the Engine's hooks, between two ticks."""
+        return await self._ask(Call(next(self.job_ids), hook, arguments))
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those that have not ended."""
+        return [job for job, _ in self._listeners.values()]
 
     def close(self) -> None:
         """End the process. It needs no event loop."""
@@ -160,7 +165,7 @@ class Worker(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         for message in self._unpacker.feed(data):
-            if isinstance(message, Compiled | Staged):
+            if isinstance(message, Compiled | Returned):
                 self._settle(message)
                 continue
             for progress in message:
@@ -178,14 +183,14 @@ class Worker(asyncio.Protocol):
         while self._asked:
             self._asked.popitem()[1].set_exception(Unavailable(self.failure))
 
-    def _ask(self, command: Compile | Stage) -> asyncio.Future[Any]:
+    def _ask(self, command: Compile | Call) -> asyncio.Future[Any]:
         if self.failure:
             raise Unavailable(self.failure)
         self._asked[command.ticket] = asyncio.get_running_loop().create_future()
         self._send(command)
         return asyncio.shield(self._asked[command.ticket])
 
-    def _settle(self, message: Compiled | Staged) -> None:
+    def _settle(self, message: Compiled | Returned) -> None:
         answer = self._asked.pop(message.ticket)
         match message:
             case Compiled(_, str(reason)):
@@ -194,12 +199,12 @@ class Worker(asyncio.Protocol):
                 handle, loop = _Handle(outcome), answer.get_loop()
                 handle.free = lambda number: loop.call_soon_threadsafe(self._send, Free(number))
                 answer.set_result(handle)
-            case Staged(_, HostError() as error):
+            case Returned(_, HostError() as error):
                 answer.set_exception(error)
             case _:
                 answer.set_result(message.outcome)
 
-    def _send(self, command: Submit | Cancel | Teach | Compile | Free | Stage) -> None:
+    def _send(self, command: Submit | Cancel | Teach | Compile | Free | Call) -> None:
         if not self._transport.is_closing():
             self._transport.write(pack(command))
 

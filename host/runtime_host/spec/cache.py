@@ -9,6 +9,7 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -24,8 +25,17 @@ _UNUSED_SECONDS = 30 * 24 * 3600
 
 
 def cache_folder() -> Path:
+    return _folder("cache", platformdirs.user_cache_path)
+
+
+def data_folder() -> Path:
+    """For what cannot be made again."""
+    return _folder("data", platformdirs.user_data_path)
+
+
+def _folder(name: str, default: Callable[[str], Path]) -> Path:
     home = os.environ.get("RUNTIME_HOST_HOME")
-    return Path(home, "cache") if home else platformdirs.user_cache_path("runtime-host")
+    return Path(home, name) if home else default("runtime-host")
 
 
 def cache_load(kind: str, key: str, into: memoryview | None = None) -> bytes | memoryview | None:

@@ -1,0 +1,62 @@
+"""The models that can be asked for by name, with their adapters and steering profiles."""
+
+import asyncio
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+
+from runtime_host.routing.resolve import resolve_adapter
+from runtime_host.spec import LoadError
+
+from .model import Model
+
+RESERVED = ("inherit", "off")
+
+
+class Catalogue(dict[str, Model]):
+    """An adapter is served as a copy of its base Model, which shares the worker."""
+
+    async def extend(self, base: Model, adapters: Mapping[str, str], profiles: Mapping[str, Path]) -> None:
+        if profiles:
+            await self.load_profiles(base, profiles)
+        if adapters:
+            await self.load_adapters(base, adapters)
+
+    async def load_adapters(self, base: Model, sources: Mapping[str, str]) -> None:
+        """By name: a folder or a hub id. Raises LoadError, and then loads none."""
+        if base.locked:
+            raise LoadError("A model under a lock takes no adapters.")
+        self._check_names(sources)
+        folders = [await asyncio.to_thread(resolve_adapter, source) for source in sources.values()]
+        adapters = await base.worker.call("lora_load", folders)
+        try:
+            self._check_names(sources)  # Another call may have taken one meanwhile.
+        except LoadError:
+            await asyncio.gather(*(base.worker.call("lora_unload", adapter.handle) for adapter in adapters))
+            raise
+        for name, adapter in zip(sources, adapters, strict=True):
+            self[name] = copy.copy(base)
+            self[name].adapter, self[name].starting = adapter, 0
+
+    async def unload_adapter(self, name: str) -> None:
+        """New requests are refused at once. It returns when those that had begun have ended."""
+        model = self.pop(name)
+        assert model.adapter
+        while model.starting or any(job.generation.adapter == model.adapter.handle for job in model.worker.jobs):
+            await asyncio.sleep(0.02)
+        await model.worker.call("lora_unload", model.adapter.handle)
+
+    async def load_profiles(self, base: Model, files: Mapping[str, Path]) -> None:
+        """The one named "default" applies to requests that name none."""
+        from .steering import Steerable
+
+        if reserved := files.keys() & RESERVED:
+            raise LoadError(f"A steering profile cannot be named {min(reserved)}.")
+        steerable = Steerable(base.worker.model, base.worker.artifact, base.info.precision)
+        steerers = {name: steerable.steerer(file) for name, file in files.items()}
+        await base.worker.call("steering_register", {neuron for each in steerers.values() for neuron in each.lengths})
+        base.steerers.update(steerers)
+
+    def _check_names(self, sources: Mapping[str, str]) -> None:
+        if taken := sources.keys() & self.keys():
+            raise LoadError(f"The name {min(taken)} is taken.")
