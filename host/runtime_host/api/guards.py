@@ -13,7 +13,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from runtime_host.chat import RequestError
-from runtime_host.spec.cache import data_folder, write_whole
+from runtime_host.spec import data_folder, write_whole
 
 from .http import error_response
 

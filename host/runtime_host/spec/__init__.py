@@ -3,7 +3,8 @@
 from .adapters import Adapt
 from .artifact import GRAPH_CLASSES, Artifact
 from .backend import SPEC_VERSION, Backend, DeviceBackend, EngineBackend, Options, Plugin, Target
-from .cache import cache_folder, cache_load, cache_save, write_whole
+from .bars import progress
+from .cache import cache_folder, cache_load, cache_save, data_folder, write_whole
 from .core import CORE, Attend, Embed, Graph, Input, Linear, Map, Op, Operand, Pick, Reduce, Scan, Store, Take
 from .device import Batch, Device, Extent, Habits, Overlapping, Program, Result, Segment, habits_of
 from .engine import SEED_LEASE_TICKS, Capability, Engine, EngineInfo, GrammarError, Memory
@@ -28,7 +29,6 @@ from .ops import (
     repeat,
 )
 from .plan import LONGEST_NUMBER, Admit, Decode, Emit, Finish, Generation, Prefill, Retire, TickEvents, TickPlan
-from .progress import progress
 from .recurrent import CausalConv, GatedDelta
 from .rules import check_plan
 from .sampling import (
@@ -166,6 +166,7 @@ __all__ = [
     "cache_save",
     "check_plan",
     "columns",
+    "data_folder",
     "decode",
     "encode",
     "habits_of",
