@@ -10,7 +10,7 @@ from runtime_host.executor import open_engine
 from runtime_host.executor.lowering import compile_graph, with_spaces
 from runtime_host.models import load_model
 from runtime_host.scheduler import Job
-from runtime_host.spec import Artifact, Batch, Generation, KVSpace, LoadError, Options, Sampling, Strategy
+from runtime_host.spec import Artifact, Batch, Draw, Generation, KVSpace, LoadError, Options, Sampling, Strategy
 from runtime_host.verify.reference import ReferenceDevice
 from runtime_host_metal_mlx.device import MlxDevice
 from support.engines import Driver
@@ -62,13 +62,21 @@ def test_batches_drafts_and_cached_prefixes_give_the_reference_s_replies(tmp_pat
     engine.close()
 
 
-def test_a_step_updates_the_pool_in_place(device, tmp_path):
-    model = load_model(save_tiny_model(tmp_path))
-    program, pages = compile_graph(model.decoder, device, 1, 1), 400
-    sequences = Sequences(device, model.spaces, longest=32 * pages)
-    one_array = pages * device.page_bytes(model.spaces[0]) // 4
+def test_steps_that_overlap_draw_the_same_tokens_and_update_the_pool_in_place(device, tmp_path):
+    model, pages = load_model(save_tiny_model(tmp_path)), 400
+    program, sequences = compile_graph(model.sampler, device, 1, 1), Sequences(device, model.spaces, longest=32 * pages)
+
+    def batch(position, token):
+        draw = Draw(Sampling(), position, np.zeros(0, np.int32), 0)
+        return Batch([sequences.segment(0, position, 1)], [token], [0], [draw])
+
+    tokens = [5]
+    for position in range(20):
+        tokens.append(program(batch(position, tokens[-1])).drawn[0].token)
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    for position in range(3):
-        program(Batch([sequences.segment(0, position, 1)], [5], [0]))
+    started = [program.start(batch(position, ~0 if position else 5)) for position in range(20)]
+
+    assert [finish().drawn[0].token for finish in started] == tokens[1:]
+    one_array = pages * device.page_bytes(model.spaces[0]) // 4
     assert mx.get_peak_memory() - before < one_array // 4

@@ -56,6 +56,9 @@ def check_plan(
             raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"no strategy has slot {admit.strategy}")
         if admit.generation.grammar is not None and admit.generation.grammar not in grammars:
             raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"no grammar has handle {admit.generation.grammar}")
+        varied = admit.generation.adapter is not None or admit.generation.steering or admit.generation.probe
+        if varied and (reason := info.capability("variants")) is not True:
+            raise PlanRefused(Refusal.ILLEGAL_COMBINATION, reason)
         start = 0 if admit.seed is None else _check_seed(admit, unused.pop(admit.seed, None))
         admitted[admit.lane] = start, len(admit.tokens)
     for tag, position, rows, _ in plan.prefills:

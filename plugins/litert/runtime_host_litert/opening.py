@@ -24,6 +24,7 @@ CAPABILITIES: Mapping[str, Capability] = {
     "penalties": True,
     "exact": "LiteRT-LM does not promise the same bits for a prompt that is cached or cut differently.",
     "state": "LiteRT-LM gives no access to its keys and values.",
+    "variants": "This backend takes no adapters or steering.",
     "strategies": "LiteRT-LM takes no drafts.",
     "grammars": "LiteRT-LM can hold a whole reply to one JSON schema or regular expression, and to no other grammar.",
     "logprobs": "LiteRT-LM does not report logprobs.",

@@ -42,6 +42,7 @@ class Pool:
 
     def write(self, page: int, content: bytes) -> None:
         slots, start = self._slots(page), 0
+        mx.synchronize()
         for arrays in self.layers:
             for array in arrays:
                 shape = array.shape[0], self._page_slots, array.shape[2]

@@ -31,8 +31,8 @@ _launch: Callable[..., None] = mx.async_eval
 class Step:
     """A batch, and what several of its ops need."""
 
-    def __init__(self, batch: Batch, inputs: Mapping[str, Any]) -> None:
-        self.batch, self.inputs = batch, inputs
+    def __init__(self, batch: Batch, inputs: Mapping[str, Any], last: Drawing | None = None) -> None:
+        self.batch, self.inputs, self.last = batch, inputs, last
         self.drawing: Drawing | None = None
         self._shared: dict[Hashable, Any] = {}
 
@@ -50,6 +50,8 @@ Kernel = Callable[..., mx.array | None]
 class MlxProgram:
     def __init__(self, graph: Graph, pools: Mapping[StateSpace, Pool], fused: bool) -> None:
         self._graph, self._pools, self._fused = graph, pools, fused
+        self._last: Drawing | None = None
+        self._unfinished = 0
         self._matrix = cache(load_matrix)
         self._fuse: Callable[[Any], Any] = cache(partial(mx.compile, shapeless=True) if fused else lambda plain: plain)
         self._gate = cache(functions.gate)
@@ -65,13 +67,26 @@ class MlxProgram:
         return self.start(batch)()
 
     def start(self, batch: Batch, /) -> Callable[[], Result]:
-        """Set a step running, and return what waits for its result."""
-        step = Step(batch, batch.inputs)
-        outputs = self._describe(step, LAUNCH_OPS)
+        """The step is described while the last one runs, but launched only after it.
+
+        A running step holds on to the pools' arrays, so MLX would copy them whole to let another write.
+        """
+        step, behind = Step(batch, batch.inputs, self._last), self._unfinished > 0
+        if not behind:
+            mx.synchronize()
+        outputs = self._describe(step, None if behind else LAUNCH_OPS)
+        if behind:
+            mx.synchronize()
+        self._last = drawing = step.drawing
         state = [self._pools[space].layers[layer] for space, layer in self._written]
-        drawing = step.drawing
         _launch(outputs, state, drawing.arrays if drawing else [])
-        return lambda: Result({name: np.array(x) for name, x in outputs.items()}, drawing.fetch() if drawing else ())
+        self._unfinished += 1
+
+        def finish() -> Result:
+            self._unfinished -= 1
+            return Result({name: np.array(x) for name, x in outputs.items()}, drawing.fetch() if drawing else ())
+
+        return finish
 
     def _describe(self, step: Step, launch_every: int | None = None) -> dict[str, mx.array]:
         values: dict[Op, Any] = {}
@@ -94,7 +109,7 @@ class MlxProgram:
                 return lambda step: mx.array(step.inputs[name])
             case spec.Embed(table, by):
                 rows = self._matrix(table).rows
-                return lambda step: rows(step.once(by, _tokens if by == "token" else _positions, step.batch))
+                return lambda step: rows(step.once(by, _tokens if by == "token" else _positions, step))
             case spec.Linear(_, weight):
                 matrix = self._matrix(weight)
                 return lambda step, x: matrix.product(x.astype(matrix.dtype))
@@ -183,16 +198,21 @@ def _floats(weight: Weight) -> mx.array:
     return mx.array(weight.floats())
 
 
-def _tokens(batch: Batch) -> mx.array:
-    return mx.array(np.array(batch.tokens, np.int32))
+def _tokens(step: Step) -> mx.array:
+    """Those that the last step has yet to draw are taken from its array, so nothing waits for it."""
+    tokens = np.array(step.batch.tokens, np.int32)
+    if step.last is None or tokens.min() >= 0:
+        return mx.array(tokens)
+    drawn = step.last.tokens[mx.array(np.maximum(~tokens, 0))]
+    return mx.maximum(mx.where(mx.array(tokens < 0), drawn, mx.array(tokens)), 0)
 
 
 def _picks(batch: Batch) -> mx.array:
     return mx.array(np.array(batch.picks, np.int32))
 
 
-def _positions(batch: Batch) -> mx.array:
-    return mx.array([each.position + row for each in batch.segments for row in range(each.rows)])
+def _positions(step: Step) -> mx.array:
+    return mx.array([each.position + row for each in step.batch.segments for row in range(each.rows)])
 
 
 def _map(op: spec.Map) -> Kernel:
