@@ -127,7 +127,7 @@ def snapshots(subject: Subject) -> None:
     _resume(subject, other, seed, wanted, "a restored snapshot")
 
 
-@STATE.rule("Obstacle")
+@STATE.rule("StateHooks.space_restore")
 def bad_snapshots(subject: Subject) -> None:
     """A snapshot that is corrupt, torn or from another namespace is refused."""
     (driver, held, _), other = _forked(subject), subject.open()
