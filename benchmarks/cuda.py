@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 REHEARSING = "--rehearse" in sys.argv
+# This file's own folder must go, or it would stand in for NVIDIA's package named cuda.
 sys.path[:1] = [str(Path(__file__).resolve().parents[1] / folder) for folder in ("host", "plugins/cuda", "tests")]
 os.environ.update(TRITON_INTERPRET=str(int(REHEARSING)), HF_HUB_OFFLINE="1", TRANSFORMERS_VERBOSITY="error")
 
@@ -185,10 +186,11 @@ def main(scratch):
     torch.cuda.empty_cache()
 
     checks = {f"{name}, exactness": (exactness, [folder]) for name, folder in folders.items()}
-    timings = {}
-    for name, (_, _, count) in MODELS.items():
-        timings[f"{name}, batch {count}"] = ours, [folders[name], count]
-        timings[f"{name}, batch {count}, transformers"] = theirs, [folders[name], count]
+    timings = {
+        f"{name}, batch {count}{suffix}": (timer, [folders[name], count])
+        for suffix, timer in (("", ours), (", transformers", theirs))
+        for name, (_, _, count) in MODELS.items()
+    }
     if not REHEARSING:
         # These runs only fill torch.compile's cache, while the processor has cores to spare.
         checks |= {f"{name}, warming up": task for name, task in timings.items() if task[0] is theirs}
@@ -210,7 +212,7 @@ def main(scratch):
                 f"and {found['tok/s'] / peer['tok/s']:.2f}x transformers" if peer else "",
             )
     print(f"{time.monotonic() - began:.0f} s in all")
-    return None in results.values()
+    return any(result is None for name, result in results.items() if not name.endswith("warming up"))
 
 
 if __name__ == "__main__":

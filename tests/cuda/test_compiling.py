@@ -26,4 +26,8 @@ def test_every_kernel_compiles_and_fits(tmp_path, capability, instruction):
     for facts in kernels:
         assert facts["shared"] <= SHARED_BYTES[capability] and facts["spilled"] <= MOST_SPILLED, facts
         if facts["kernel"].startswith("multiply"):  # Exactness needs one kind of instruction for any number of rows.
-            assert facts["products"] == [instruction] and facts["pipelined"], facts
+            assert facts["products"] == [instruction], facts
+        if facts["kernel"] == "attend" or facts["kernel"].startswith("multiply"):
+            assert facts["products"], facts
+            if facts["settings"].get("FORMAT") == "bf16":  # Or else the weights are not read ahead.
+                assert not facts["narrow loads"], facts

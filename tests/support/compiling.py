@@ -65,7 +65,7 @@ class Compiling(Gpu):
             "spilled": stack,
             "shared": compiled.metadata.shared,
             "products": sorted(set(re.findall(r"\b(wgmma|mma|tcgen05)\.(?:mma|sync)", ptx))),
-            "pipelined": "cp.async" in ptx,
+            "narrow loads": len(re.findall(r"\bld\.global\S*\.[bu](?:8|16)\b", ptx)),
             "settings": {name: value for name, value in settings.items() if isinstance(value, int | str)},
         }
         print(json.dumps(facts), flush=True)

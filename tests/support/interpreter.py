@@ -35,9 +35,9 @@ class Interpreted(Gpu):
         self._recording = None
 
     def empty(self, count, dtype):
-        self.held += count * dtype.itemsize
-        if self.held > self.memory:
+        if self.held + count * dtype.itemsize > self.memory:
             raise torch.OutOfMemoryError
+        self.held += count * dtype.itemsize
         return torch.full((count,), torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max, dtype=dtype)
 
     def usage(self):
@@ -123,6 +123,13 @@ def _call(self, *arguments, **named):
     return self.rewrite()(*arguments, **named)
 
 
+def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+    """Triton 3.6 makes a loop's bound of an array with one element, which NumPy 2.4 refuses."""
+    patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+interpreter._patch_lang_tensor = _patch_tensor
 InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _cast
 InterpreterBuilder.create_dot, InterpretedFunction.__call__ = _dot, _call
 InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = _load, _store

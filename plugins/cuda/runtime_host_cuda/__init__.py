@@ -12,6 +12,7 @@ from .driver import Card, Driver, survey
 
 OLDEST_GPU = (8, 0)
 OLDEST_PACKAGES = {"torch": (2, 11), "triton": (3, 6)}
+HONOURED = "mem_fraction_static", "cuda_graph", "overlap_schedule", "device_constraint"
 INSTALL = "pip install 'runtime-host[cuda]'"
 
 
@@ -30,6 +31,7 @@ class CudaBackend:
         return True
 
     def targets(self, options: Options) -> Sequence[Target]:
+        options.refuse_gpu_options(self.name, *HONOURED)
         driver = survey()
         version = "CUDA {}.{}".format(*driver.version)
         return [

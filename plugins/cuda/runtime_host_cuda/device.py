@@ -63,7 +63,10 @@ class CudaDevice:
         self._shop.pool(space).write(page, content)
 
     def close(self) -> None:
-        self._shop.pools.clear()
+        """The weights go with the last program that uses them."""
+        self._shop.moves += 1
+        for pool in self._shop.pools.values():
+            pool.allocate(0)
 
     @contextmanager
     def _room_for(self, what: str, advice: str) -> Iterator[None]:

@@ -69,7 +69,8 @@ def _split(
         first = codes + place(output, 0, PADDED // STEP)[:, None] * STEP + tl.arange(0, depth)[None, :]
         for turn in range(start // depth, end // depth):
             column = turn * depth
-            weights = tl.load(first + column // STEP * (PANEL * STEP) + column % STEP)
+            # A remainder here would hide the alignment from Triton 3.6, which would then not read ahead.
+            weights = tl.load(first + (column + column // STEP * (PANEL * STEP - STEP)))
             total = tl.dot(weights, _inputs(x, live, column, depth, INPUTS), total, input_precision="ieee")
     else:
         first = place(output, 0, PADDED // BLOCK)
