@@ -51,6 +51,7 @@ def search_path(folder):
 class Lane:
     def __init__(self, admit, reply):
         self.admit, self.generation = admit, admit.generation
+        self.salt = self.generation.namespace.partition("\n")[2]  # Past the hash of the adapter and the steering.
         self.script = json.loads(self.generation.namespace.rpartition("\n")[2] or script(reply))  # Past a lock's epoch.
         self.position = self.said = 0
 
@@ -128,12 +129,12 @@ class ScriptedEngine:
     def tick(self, plan):
         for retire in plan.retires:
             lane = self.lanes.pop(retire.lane)
-            self.note("retire", salt=lane.generation.namespace, position=lane.position, said=lane.said)
+            self.note("retire", salt=lane.salt, position=lane.position, said=lane.said)
         for admit in plan.admits:
             assert admit.generation.grammar in {None, *self.grammars}, "a grammar was freed too soon"
             self.lanes[admit.lane] = Lane(admit, self.config.get("reply", ()))
             fields = dataclasses.asdict(admit.generation) | {"stop_tokens": sorted(admit.generation.stop_tokens)}
-            self.note("admit", salt=admit.generation.namespace, tokens=list(admit.tokens), **fields)
+            self.note("admit", salt=self.lanes[admit.lane].salt, tokens=list(admit.tokens), **fields)
         emits = [self.lanes[prefill.lane].prefill(prefill.rows) for prefill in plan.prefills]
         emits += [self.lanes[decode.lane].decode() for decode in plan.decodes]
         return TickEvents(plan.sequence, [emit for emit in emits if emit.tokens or emit.scores or emit.finish])

@@ -2,7 +2,7 @@
 
 from .app import create_app
 from .guards import Access, make_admin_key
-from .receipts import Clerk
+from .receipts import Archivist, Clerk
 from .server import serve
 
-__all__ = ["Access", "Clerk", "create_app", "make_admin_key", "serve"]
+__all__ = ["Access", "Archivist", "Clerk", "create_app", "make_admin_key", "serve"]

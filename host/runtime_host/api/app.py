@@ -10,7 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from runtime_host.chat import Catalogue, RequestError
 from runtime_host.serving import Unavailable
 
-from . import admin, messages, openai, receipts, responses, utilities
+from . import admin, decisions, messages, openai, receipts, responses, utilities
 from .guards import Access, Guard
 from .http import error_response
 
@@ -28,6 +28,6 @@ def create_app(models: Catalogue, access: Access, clerk: receipts.Clerk) -> Fast
         exception_handlers=dict.fromkeys((RequestError, Unavailable, HTTPException), error_response),
     )
     app.state.models, app.state.clerk, app.state.started = models, clerk, int(time.time())
-    for routes in (openai, responses, messages, receipts, utilities, admin):
+    for routes in (openai, responses, messages, decisions, receipts, utilities, admin):
         app.include_router(routes.router)
     return app

@@ -32,15 +32,15 @@ def json_response(content: Json, status: int = 200, headers: Mapping[str, str] |
     return Response(dumps(content), status, headers, "application/json")
 
 
-async def read_body(http: HttpRequest) -> Json:
-    too_large = RequestError(f"The body may be at most {MOST_BODY_BYTES} bytes.", code="body_too_large", status=413)
-    if int(http.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+async def read_body(http: HttpRequest, most: int = MOST_BODY_BYTES) -> Json:
+    too_large = RequestError(f"The body may be at most {most} bytes.", code="body_too_large", status=413)
+    if int(http.headers.get("content-length", 0)) > most:
         raise too_large
     data = bytearray()
     try:
         async for part in http.stream():
             data += part
-            if len(data) > MOST_BODY_BYTES:
+            if len(data) > most:
                 raise too_large
         body = from_json(data)  # It also refuses lone surrogates, deep nesting and endless numbers.
     except ClientDisconnect:

@@ -36,7 +36,7 @@ class Catalogue(dict[str, Model]):
             raise
         for name, adapter in zip(sources, adapters, strict=True):
             self[name] = copy.copy(base)
-            self[name].adapter, self[name].starting = adapter, 0
+            self[name].adapter, self[name].adapter_source, self[name].starting = adapter, sources[name], 0
 
     async def unload_adapter(self, name: str) -> None:
         """New requests are refused at once. It returns when those that had begun have ended."""

@@ -55,7 +55,7 @@ def reply_facts(model: Model, request: Request, writers: Sequence[Writer]) -> Js
         "choices": [*map(_choice, writers)],
         "adapterHash": model.adapter and model.adapter.digest,
         "profileHash": steerer and steerer.profile.contentHash,
-        "cacheNamespace": first.namespace,
+        "cacheNamespace": value_hash(first.namespace),
         "exact": model.info.capability("exact") is True and first.cache_precision == "lossless",
     }
 
@@ -67,7 +67,7 @@ def request_hash(body: Json) -> str:
         return _sha256(json.dumps(body, sort_keys=True))
 
 
-def prompt_hash(prompts: Sequence[Sequence[int]]) -> str:
+def prompt_hash(prompts: Sequence[object]) -> str:
     return _sha256(_compact(prompts))
 
 

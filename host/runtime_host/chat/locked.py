@@ -83,7 +83,8 @@ class LockedModel(Model):
         finally:
             self._preparing -= 1
         self._time(stream, running=len(self._open) < running)
-        self._idle_since, stream.on_end = None, self._leave
+        self._idle_since = None
+        stream.on_end.append(self._leave)
         return stream
 
     def tokenize_chat(self, request: Request) -> list[int]:

@@ -46,6 +46,7 @@ class Model:
         self._grammars = Grammars(worker, tokenizer.backend_tokenizer, self._end_tokens)
         self.backend, self.info, self.strategy, *_ = worker.wait()
         self.adapter: Adapter | None = None
+        self.adapter_source: str | None = None
         self.steerers: dict[str, Steerer] = {}
         self.starting = 0
         """How many requests are on their way to the worker."""
@@ -108,8 +109,9 @@ class Model:
         return writers
 
     def namespace(self, salt: str, steering: Steering | None = None) -> str:
-        """Names all that shapes the state, beyond the model and the tokens."""
-        return hashlib.sha256(ascii((salt, self.adapter and self.adapter.digest, steering)).encode()).hexdigest()
+        """Names all that shapes the state, beyond the model and the tokens. No salt can spell the first line."""
+        variant = ascii((self.adapter and self.adapter.digest, steering))
+        return f"{hashlib.sha256(variant.encode()).hexdigest()}\n{salt}"
 
     def tokenize_chat(self, request: Request) -> list[int]:
         return self._chat(request)[1]

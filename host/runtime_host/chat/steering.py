@@ -79,11 +79,12 @@ class Steerable:
                 lengths[layer, neuron] = np.float32(np.linalg.norm(down[:, neuron].astype(np.float64)))
                 if not 0 < lengths[layer, neuron] < np.inf:
                     raise LoadError(f"{file} steers neuron {neuron} of layer {layer}, which has no direction.")
-        return Steerer(profile, medians, lengths, self.format)
+        return Steerer(file, profile, medians, lengths, self.format)
 
 
 @dataclass(frozen=True)
 class Steerer:
+    file: Path
     profile: Profile
     medians: Mapping[int, float] | None
     lengths: Mapping[tuple[int, int], np.float32]

@@ -1,7 +1,7 @@
 """The events of one request, from its submission to its end."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from typing import Self
 
@@ -12,20 +12,25 @@ from runtime_host.spec import Finish
 from .events import Choice, Reply, Usage
 from .writer import Writer
 
+CANCELLED = "The request was cancelled."
+
 
 class Stream:
     """Iterate for all that is new, as Choices of the replies that have grown; or await `whole`. Always `close` it."""
 
     def __init__(self, worker: Worker, writers: Sequence[Writer]) -> None:
-        self.choices = len(writers)
-        self.on_end: Callable[[Stream], None] | None = None
-        """Called once, when the last reply has ended in any way."""
+        self.writers, self.choices = writers, len(writers)
+        self.on_end: list[Callable[[Stream], None]] = []
+        """Each is called once, when the last reply has ended in any way."""
+        self.status = "completed"
+        """How it ended, once it has: or else "cancelled" or "failed"."""
         self._worker = worker
         self._writers = {next(worker.job_ids): writer for writer in writers}
         self._running = set(self._writers)
         self._cached: dict[int, int] = {}
+        self._cuts: dict[int, int] = {}
         self._grown: dict[int, Writer] = {}
-        self._failure: Unavailable | None = None
+        self.failure: Unavailable | None = None
         """Only copies are raised, since a traceback would keep this stream and its grammar alive."""
         self._news, self._ended = asyncio.Event(), asyncio.Event()
         worker.submit(
@@ -61,43 +66,50 @@ class Stream:
         grown, self._grown = self._grown, {}
         if grown or self._running:
             return [choice for writer in grown.values() for choice in writer.take()]
-        if self._failure:
-            raise copy(self._failure)
+        if self.failure:
+            raise copy(self.failure)
         raise StopAsyncIteration
 
     async def whole(self) -> Reply:
         await self._ended.wait()
-        if self._failure:
-            raise copy(self._failure)
+        if self.failure:
+            raise copy(self.failure)
         return Reply([writer.take(merged=True)[0] for writer in self._writers.values()], self.usage)
 
     def wake(self) -> None:
         """Make the iteration yield now, if only an empty list."""
         self._news.set()
 
-    def close(self, reason: str = "The request was cancelled.") -> None:
-        """Free the lanes of the replies that have not ended."""
-        self.fail(Unavailable(reason))
+    def cut(self, lengths: Mapping[int, int]) -> None:
+        """Cancel these choices at exactly so many tokens. Call it before any has come."""
+        self._cuts = {job_id: lengths[index] for index, job_id in enumerate(self._writers) if index in lengths}
+        if self._cuts:
+            self.failure, self.status = Unavailable(CANCELLED), "cancelled"
 
-    def fail(self, failure: Unavailable) -> None:
+    def close(self) -> None:
+        """Free the lanes of the replies that have not ended."""
+        self.fail(Unavailable(CANCELLED), "cancelled")
+
+    def fail(self, failure: Unavailable, status: str = "failed") -> None:
         if self._running:
-            self._failure = failure
+            self.failure, self.status = failure, status
             self._end(list(self._running))
 
     def _receive(self, progress: Progress) -> None:
         job_id, tokens, scores, cached, finish, error = progress
         if finish == Finish.ERROR:
-            self.close(error or "The backend failed.")
+            self.fail(Unavailable(error or "The backend failed."))
             return
         writer = self._writers[job_id]
         self._cached[job_id] = cached
         if scores:
             writer.score(scores)
-        writer.write(tokens, finish)
+        left = self._cuts[job_id] - writer.tokens if job_id in self._cuts else len(tokens) + 1
+        writer.write(tokens[:left], finish if len(tokens) < left else None)
         if writer.has_news:
             self._grown[job_id] = writer
             self._news.set()
-        if writer.finish_reason:
+        if writer.finish_reason or len(tokens) >= left:
             self._end([job_id])
 
     def _end(self, job_ids: list[int]) -> None:
@@ -106,5 +118,5 @@ class Stream:
         if not self._running:
             self._ended.set()
             self._news.set()
-            if self.on_end:
-                self.on_end(self)
+            while self.on_end:
+                self.on_end.pop()(self)

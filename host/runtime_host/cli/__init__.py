@@ -9,6 +9,7 @@ from .bundle import bundle
 from .calibrate import calibrate
 from .lock import lock
 from .plugins import plugins
+from .receipt import receipt
 from .route import route
 from .run import run
 from .serve import serve
@@ -32,7 +33,7 @@ class Commands(click.Group):
             raise
 
 
-@click.group(cls=Commands, commands=[serve, run, bench, bundle, calibrate, lock, plugins, route, verify])
+@click.group(cls=Commands, commands=[serve, run, bench, bundle, calibrate, lock, plugins, receipt, route, verify])
 @click.version_option(package_name="runtime-host")
 def main() -> None:
     """Serve local models."""

@@ -40,6 +40,22 @@ if TYPE_CHECKING:
     show_envvar=True,
     help="Which node this is, for a lock that is bound to one. By default, the host's name and generation 1.",
 )
+@click.option(
+    "--receipts",
+    type=click.IntRange(0, 10**12),
+    metavar="N",
+    default=100_000,
+    show_default=True,
+    help="Keep the receipts of this many replies. 0 makes none.",
+)
+@click.option(
+    "--receipt-days",
+    type=click.IntRange(1, 36_500),
+    metavar="N",
+    default=30,
+    show_default=True,
+    help="Keep each receipt for this long.",
+)
 @model_flags
 def serve(
     models: Sequence[str],
@@ -53,6 +69,8 @@ def serve(
     steering: Sequence[str],
     lock: Path | None,
     node: str | None,
+    receipts: int,
+    receipt_days: int,
     backend: str | None,
     draft: str,
     chat_template: Path | None,
@@ -96,10 +114,14 @@ def serve(
             click.echo(f"{name}: {_summary(model)}", err=True)
         click.echo(f"Admin key: {api.make_admin_key()}", err=True)
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
+        clerk = api.Clerk()
+        if receipts:
+            archivist = api.Archivist(loaded.values(), receipts, receipt_days, chat_template, lock)
+            clerk = stack.enter_context(closing(archivist))
         api.serve(
             catalogue,
             api.Access(api_key, (host, *allow_host), [origin.rstrip("/").lower() for origin in allow_origin]),
-            api.Clerk(),
+            clerk,
             listener,
             extend,
             on_ready=lambda: click.echo(f"Serving on {address}", err=True),
