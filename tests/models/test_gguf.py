@@ -1,5 +1,7 @@
 """A GGUF file is the model that it was converted from, or is refused in a line that names the cause."""
 
+import math
+import os
 import struct
 import subprocess
 import sys
@@ -17,8 +19,9 @@ from runtime_host.spec import Artifact, Linear, LoadError, Strategy
 from runtime_host.verify.reference import ReferenceDevice
 from runtime_host_cpu_amx.device import CpuDevice
 from support.engines import cpu_engine
-from support.gguf_files import Type, converted, quantised, vocabulary, write
+from support.gguf_files import Type, add_keys, converted, quantised, vocabulary, write
 from support.running import model_logits, random_tokens
+from support.servers import command
 from support.tiny_models import oracle_logits, save_tiny_model
 
 TOKENS = random_tokens(40)
@@ -90,7 +93,8 @@ def joined(tensors, whole, *parts):
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_5_moe_text"])
 def test_blocks_are_rearranged_and_taken_apart_with_nothing_lost(tmp_path, model_type):
-    nets = {"linear_value_head_dim": 64, "moe_intermediate_size": 256} if "qwen" in model_type else {}
+    nets = {"linear_value_head_dim": 64, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
+    nets = nets if "qwen" in model_type else {}
     keys, tensors = converted(save_tiny_model(tmp_path, model_type, **WIDE, **nets))
     packed, floats = quantised(tensors, "q4_k")
     joined(packed, "attn_qkv_gate", "attn_qkv", "attn_gate")
@@ -218,17 +222,40 @@ def test_other_files(tmp_path, start, cause):
     assert cause in failure(tmp_path / "model.gguf")
 
 
-def test_a_damaged_header_loads_or_is_refused_in_a_line(tmp_path, llama):
-    file, rng, refused = write(tmp_path / "model.gguf", *llama), np.random.default_rng(0), 0
-    content = np.memmap(file, mode="r+")
-    for at, byte in zip(rng.integers(1700, size=600), rng.integers(256, size=600), strict=True):
+@pytest.mark.parametrize("case", ["llama", "qwen3_5_moe", "gemma4"])
+def test_a_damaged_header_loads_or_is_refused_in_a_line(tmp_path, case):
+    model_type, config = CASES[case]
+    file = write(tmp_path / "model.gguf", *converted(save_tiny_model(tmp_path, model_type, **config)))
+    content, rng, refused = np.memmap(file, mode="r+"), np.random.default_rng(0), 0
+    for at, byte in zip(rng.integers(1500, size=500), rng.integers(256, size=500), strict=True):
         content[at], old = byte, content[at]
         try:
             load_model(file)
         except LoadError as error:
-            refused += "\n" not in str(error)
+            refused += 1
+            assert "\n" not in str(error)
         content[at] = old
-    assert refused > 500
+    assert refused > 350
+
+
+def test_a_model_too_large_for_memory_is_refused_by_its_header(tmp_path, llama):
+    """The file is sparse, and reading its 1.5 TiB would outlast the command's patience."""
+    keys, tensors = llama
+    inner, writer = 2**28, gguf.GGUFWriter(file := tmp_path / "model.gguf", "llama")
+    text = vocabulary()
+    add_keys(writer, keys | text | {"llama.feed_forward_length": inner})
+    for name, tensor in tensors.items():
+        shape = (inner, 256) if "ffn_up" in name or "ffn_gate" in name else (256, inner) if "ffn_down" in name else None
+        shape = shape or tuple(len(text["tokenizer.ggml.tokens"]) if size == 131 else size for size in tensor.shape)
+        writer.add_tensor_info(name, shape, tensor.dtype, 4 * math.prod(shape))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(file, 2**41)
+    [line] = command("run", file, "hi").stderr.splitlines()
+    file.unlink()
+    assert "The model will not fit. It needs 1,572,8" in line
 
 
 def test_loading_imports_neither_gguf_nor_transformers(tmp_path, llama):

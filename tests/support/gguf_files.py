@@ -139,12 +139,16 @@ def quantised(tensors, *formats):
     return packed, floats
 
 
-def write(path, keys, tensors, **splitting):
-    """A tensor is an array, or its blocks and their type. Returns the first file."""
-    writer = gguf.GGUFWriter(path, keys["general.architecture"], **splitting)
+def add_keys(writer, keys):
     for key, value in keys.items():
         if value is not None and key != "general.architecture":
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+
+def write(path, keys, tensors, **splitting):
+    """A tensor is an array, or its blocks and their type. Returns the first file."""
+    writer = gguf.GGUFWriter(path, keys["general.architecture"], **splitting)
+    add_keys(writer, keys)
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=kind)

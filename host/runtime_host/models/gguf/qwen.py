@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from runtime_host.spec import Floats
+from runtime_host.spec import Floats, LoadError
 
 from ..checkpoint import Tensor
 from .base import Conversion, Named, less_one, transposed
@@ -69,7 +69,12 @@ class Qwen35(Conversion):
         self._key_heads, self._value_heads, self._values, self._key_size = (
             self.setting(f"ssm.{key}", int) for key in ("group_count", "time_step_rank", "inner_size", "state_size")
         )
-        predicting = range(self.layers - self.setting("nextn_predict_layers", int, 0), self.layers)
+        widest = max(max(stored.shape) for stored in self.stored.values())
+        if max(self._values, self._value_heads, self._key_heads * self._key_size) > widest:
+            raise LoadError(f"the header of {header.file.path.name} implies delta nets wider than any of its tensors")
+        predicting = range(
+            self.layers - min(self.setting("nextn_predict_layers", int, 0), self.layers - 1), self.layers
+        )
         self.layers -= len(predicting)
         for name in [name for name in self.stored if name.startswith(tuple(f"blk.{n}." for n in predicting))]:
             self.stored[f"mtp.{name}"] = self.stored.pop(name)
