@@ -51,7 +51,7 @@ def search_path(folder):
 class Lane:
     def __init__(self, admit, reply):
         self.admit, self.generation = admit, admit.generation
-        self.salt = self.generation.namespace.partition("\n")[2]  # Past the hash of the adapter and the steering.
+        self.salt = self.generation.namespace.split("\n", 1)[-1]  # Past the hash of the adapter and the steering.
         self.script = json.loads(self.generation.namespace.rpartition("\n")[2] or script(reply))  # Past a lock's epoch.
         self.position = self.said = 0
 

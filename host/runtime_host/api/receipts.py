@@ -75,7 +75,7 @@ class Clerk:
         output = exchange.output(stream) if exchange.output else [*map(evidence.said, choices)]
         steerer = model.steerer(exchange.request)
         files = {"model": model.worker.model, **self._files}
-        files |= {"adapter": model.adapter_source, "profile": steerer and steerer.file}
+        files |= {"adapter": model.adapter_source, "profile": steerer.file if steerer else None}
         return {
             "schemaVersion": VERSION,
             "id": exchange.id,
