@@ -2,15 +2,16 @@
 
 python benchmarks/architectures.py FORMAT [MODEL...]
 
-The weights are random and the vocabulary is small, so nothing is downloaded and the layers take all the time. Decode
-is given as the rate at which it reads weights, and prefill as the rate of its products with them.
+The weights are random and the vocabulary is small, so nothing is downloaded and the layers take all the time. Prefill
+counts the products that it runs. Decode's bound is the time to read the weights that a token needs.
 """
 
 import math
-import statistics
 import sys
-import time
-from functools import cache
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import cache, partial
 
 import numpy as np
 
@@ -18,11 +19,11 @@ from runtime_host.executor.lowering import compile_graph
 from runtime_host.models import ARCHITECTURES
 from runtime_host.models.checkpoint import Checkpoint
 from runtime_host.models.decoder import products
-from runtime_host.spec import PAGE_TOKENS, Batch, Extent, KVSpace, Linear, Segment, Weight, encode
+from runtime_host.spec import PAGE_TOKENS, Batch, Extent, KVSpace, Linear, Segment, Weight, available_threads, encode
 from runtime_host_cpu_amx.device import CpuDevice
 from runtime_host_cpu_amx.picking import pick_early
 
-VOCABULARY, CHUNK, PROMPT, STEPS, ROUNDS = 4096, 256, 512, 32, 3
+VOCABULARY, CHUNK, PROMPT, STEPS, ROUNDS = 4096, 256, 512, 24, 5
 FIELDS = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
 MODELS = {
     "Qwen3-0.6B": (("qwen3", 12, 1024, 3072, 16, 8), {}),
@@ -91,34 +92,36 @@ def batches(model, random):
         yield Batch([Segment(start, rows, extents)], tokens, [rows - 1] if start + rows >= PROMPT else [])
 
 
-def measure(model, device):
-    """Seconds for the prompt, and for a step."""
+def bandwidth(parts):
+    """In bytes a second, with a thread reading each part."""
+    with ThreadPoolExecutor(len(parts)) as pool:
+        seconds = min(timeit.repeat(lambda: list(pool.map(np.max, parts)), number=1, repeat=3))
+    return sum(part.nbytes for part in parts) / seconds
+
+
+def measure(model, device, parts):
+    """For each round: seconds for the prompt, seconds for a step, and the bandwidth just afterwards."""
     program, random = compile_graph(model.decoder, device, CHUNK, 1), np.random.default_rng(0)
     for space in model.spaces:
         device.allocate(space, math.ceil((PROMPT + STEPS) / PAGE_TOKENS) if isinstance(space, KVSpace) else 1)
-    prompts, steps = [], []
     for _ in range(1 + ROUNDS):
-        seconds = []
-        for batch in batches(model, random):
-            began = time.perf_counter()
-            program(batch)
-            seconds.append(time.perf_counter() - began)
-        prompts.append(sum(seconds[:-STEPS]))
-        steps += seconds[-STEPS:]
-    return statistics.median(prompts[1:]), statistics.median(steps[STEPS:])
+        seconds = [timeit.timeit(partial(program, batch), number=1) for batch in batches(model, random)]
+        yield sum(seconds[:-STEPS]), np.median(seconds[-STEPS:]), bandwidth(parts)
 
 
 def main(format, *names):
+    parts = np.array_split(np.ones(1 << 26, np.int64), available_threads())
     for name in names or MODELS:
-        model, device = describe(name, format), CpuDevice()
-        prompt, step = measure(model, device)
-        device.close()
+        model = describe(name, format)
+        with closing(CpuDevice()) as device:
+            prompts, steps, bandwidths = np.array([*measure(model, device, parts)][1:]).T
         used = list(products(pick_early(model.decoder)))
         read = sum(weight.size * share for _, weight, share in used)
         sums = sum(math.prod(weight.shape) * share * (1 if op.picked else PROMPT) for op, weight, share in used)
+        prompt, step, bound = np.median([prompts, steps, steps * bandwidths / read], axis=1)
         print(
-            f"{name:<15}{len(model.hidden) - 1:>3} layers  decode {step * 1e3:6.2f} ms, {read / step / 1e9:5.1f} GB/s  "
-            f"prefill {prompt * 1e3:6.0f} ms, {2 * sums / prompt / 1e9:5.0f} GFLOP/s"
+            f"{name:<15}prefill {prompt * 1e3:4.0f} ms, {sums / prompt / 5e8:4.0f} GFLOP/s  "
+            f"decode {step * 1e3:5.1f} ms, {bound:.2f} times the bound at {np.median(bandwidths) / 1e9:.0f} GB/s"
         )
 
 

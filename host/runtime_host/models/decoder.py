@@ -56,12 +56,6 @@ class Model:
     """The residual stream as it enters each layer, and then its picked rows as it leaves the last."""
 
     @property
-    def weights(self) -> int:
-        """How many values a copy of it holds: those of every expert and every table of tokens too."""
-        tables = {op.table for op in self.decoder.ops if isinstance(op, Embed)}
-        return sum(math.prod(weight.shape) for weight in tables | {weight for _, weight, _ in products(self.decoder)})
-
-    @property
     def sampler(self) -> Graph:
         """The decoder, drawing tokens in place of giving logits."""
         return Graph({}, (Sample(self.decoder.outputs["logits"]),))
