@@ -84,8 +84,8 @@ def test_the_tutorial_leads_from_an_empty_folder_to_a_served_model(tmp_path):
 
     with subprocess.Popen([*shlex.split(serve), "--port", "0"], stderr=subprocess.PIPE, **place) as server:
         try:
-            assert "backend mine" in server.stderr.readline()
-            with OpenAI(base_url=re.search(r"http://\S+", server.stderr.readline())[0], api_key="none") as client:
+            address = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+/v1", line)))
+            with OpenAI(base_url=address, api_key="none") as client:
                 reply = client.completions.create(model=str(model), prompt="The", max_tokens=3, temperature=0)
             assert reply.system_fingerprint.startswith("mine/") and reply.usage.completion_tokens == 3
         finally:
