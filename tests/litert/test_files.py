@@ -17,7 +17,7 @@ from runtime_host.spec import Artifact, LoadError, Options
 from runtime_host_litert import LiteRtBackend
 from runtime_host_litert.container import Container
 from runtime_host_litert.spelling import Speller
-from support.litert_files import TINY, like_gemma
+from support.litert_files import TINY, like_gemma, with_channel
 from support.text_models import user
 
 
@@ -57,6 +57,12 @@ def test_a_schema_a_pattern_or_a_choice_holds_the_reply(gemma):
     assert held(type="choice", choices=["a.b", "Hi, you"]) in ("a.b", "Hi, you")
     with pytest.raises(RequestError, match="no other grammar"):
         gemma.chat(user("Hi"), constraint={"type": "json_object"}, tools=[{"name": "look"}])
+
+
+def test_a_thought_is_not_lost_when_a_penalty_needs_a_conversation(tmp_path):
+    with runtime_host.load(str(with_channel(tmp_path, "two", "five")), threads=1) as model:
+        plain, penalised = (model.chat(user("Count"), temperature=0, presence_penalty=each).text for each in (0, 0.01))
+    assert plain == penalised == "one, two, three, four, five, six, seven, eight, nine, ten."
 
 
 @pytest.fixture(scope="module")

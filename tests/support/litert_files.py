@@ -41,13 +41,25 @@ def like_gemma(folder, dummy_prefix=False):
         max_num_tokens=1024,
         llm_model_type={"generic_model": {}},
     )
+    return _build(folder, metadata, "tokenizer.model", pieces.getvalue())
+
+
+def with_channel(folder, start, end):
+    """The tiny file, with the text between two markers declared a thought."""
+    metadata = Container(TINY).metadata
+    metadata.channels.add(channel_name="thought", start=start, end=end)
+    return _build(folder, metadata, *Container(TINY).tokenizer())
+
+
+def _build(folder, metadata, tokenizer, content):
     [graph] = Container(TINY)._spans(AnySectionDataType.TFLiteModel)
-    parts = {"pieces": pieces.getvalue(), "graph": TINY.read_bytes()[graph], "about.pb": metadata.SerializeToString()}
-    for name, content in parts.items():
-        (folder / name).write_bytes(content)
+    parts = {tokenizer: content, "graph": TINY.read_bytes()[graph], "about.pb": metadata.SerializeToString()}
+    for name, data in parts.items():
+        (folder / name).write_bytes(data)
     making = builder.LitertLmFileBuilder().add_llm_metadata(str(folder / "about.pb"))
-    making.add_sentencepiece_tokenizer(str(folder / "pieces"))
+    add = making.add_hf_tokenizer if tokenizer == "tokenizer.json" else making.add_sentencepiece_tokenizer
+    add(str(folder / tokenizer))
     making.add_tflite_model(str(folder / "graph"), builder.TfLiteModelType.PREFILL_DECODE)
-    with (folder / "gemma.litertlm").open("wb") as file:
+    with (folder / "model.litertlm").open("wb") as file:
         making.build(file)
-    return folder / "gemma.litertlm"
+    return folder / "model.litertlm"

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ class Loaded(NamedTuple):
     """The library puts this token before every prompt."""
     ends: Sequence[int]
     """It stops at these, and does not say at which."""
+    channels: Mapping[str, tuple[str, str]]
+    """The markers around each kind of text, such as a thought, that a conversation sets apart."""
 
 
 class Lease(NamedTuple):
@@ -121,7 +123,8 @@ class Lane:
             automatic_tool_calling=False,
             constrained_decoding_config=guided if "response_format" in self._extras else None,
         )
-        return map(str, self._talk.send_message_async("".join(texts), **self._extras))
+        prompt = "".join(texts)
+        return _as_written(self._talk.send_message_async(prompt, **self._extras), self._model.channels, prompt)
 
     def _sampler(self) -> Any:
         generation, sampling = self._generation, self._generation.sampling
@@ -130,6 +133,17 @@ class Lane:
         seed = zlib.crc32(f"{generation.sampling_seed} {generation.choice}".encode()) >> 1
         top_k = min(sampling.top_k or self._model.vocabulary, self._model.vocabulary)
         return litert_lm.SamplerConfig(top_k, sampling.top_p, sampling.temperature, seed)
+
+
+def _as_written(messages: Iterator[Any], channels: Mapping[str, tuple[str, str]], prompt: str) -> Iterator[str]:
+    """Put back the markers that a conversation takes out, since the host parses the reply itself."""
+    markers = {**channels, "": ("", "")}
+    current = next((name for name, (start, end) in channels.items() if prompt.rfind(start) > prompt.rfind(end)), "")
+    for message in messages:
+        for name, text in (*message.channels.items(), ("", str(message))):
+            if text:
+                yield text if name == current else markers[current][1] + markers[name][0] + text
+                current = name
 
 
 def _extras(generation: Generation, ends: Sequence[int], constraint: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Loads a file into the library, and says what can be done with it."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
@@ -40,6 +41,7 @@ UNCONSTRAINED = dict.fromkeys(
     ("schemas", "grammars"), "LiteRT-LM constrains replies correctly only in files with a SentencePiece tokenizer."
 )
 """It takes the spellings in a tokenizer.json for the tokens' text, so it would never allow a space."""
+SOURCE_PLACE = re.compile(r"(└ )?ERROR: \[[^]]*\]")
 USUAL_ROWS, MOST_ROWS = 128, 1024
 SPARE_TOKENS = 4
 """The library may add a start token, and holds text back while it might begin a run of stop tokens."""
@@ -50,17 +52,19 @@ def open_engine(path: Path, options: Options) -> Engine:
     container = Container(path)
     spellings = Spellings(container)
     litert_lm.set_min_log_severity(litert_lm.LogSeverity.ERROR)
+    name = options.delegate or "cpu"
     try:
         with litert_lm.ModelInfo(path) as file:
             slots = _slots(options.context, file.max_context_tokens, file.is_dynamic_context)
             delegates = file.supported_backends_for_modality(litert_lm.LiteRtLmModality.TEXT) or ["cpu"]
-        name = options.delegate or ("cpu" if "cpu" in delegates else delegates[0])
+        name = name if options.delegate or name in delegates else delegates[0]
         if name not in delegates:
             raise LoadError(f"{path} was not built for the {name} delegate, only for {' and '.join(delegates)}.")
         delegate = _delegate(name, options.threads)
         library = litert_lm.Engine(str(path), delegate, max_num_tokens=slots, cache_dir=_cache_for(path))
     except RuntimeError as error:
-        raise LoadError(f"LiteRT-LM cannot load {path}: {' '.join(str(error).split())}") from error
+        cause = " ".join(SOURCE_PLACE.sub("", str(error)).split())
+        raise LoadError(f"LiteRT-LM cannot load {path} with the {name} delegate: {cause}") from error
     context = min(options.context or slots, slots - SPARE_TOKENS)
     info = EngineInfo(
         arithmetic_id=f"litert/{name}/litert-lm-{version('litert-lm-api')}",
@@ -74,7 +78,9 @@ def open_engine(path: Path, options: Options) -> Engine:
         step_bytes=path.stat().st_size,
         precision="as exported",
     )
-    model = Loaded(library, Speller(library), spellings.size, library.bos_token_id, spellings.ends(container.metadata))
+    ends = spellings.ends(container.metadata)
+    channels = {each.channel_name: (each.start, each.end) for each in container.metadata.channels}
+    model = Loaded(library, Speller(library), spellings.size, library.bos_token_id, ends, channels)
     return cast(Engine, LiteRtEngine(model, info))  # It lacks only the hooks of capabilities that it does not claim.
 
 

@@ -21,7 +21,7 @@ class MlxBackend:
         return True if find_spec("mlx") else "MLX is not installed. Run: pip install 'runtime-host[mlx]'"
 
     def targets(self, options: Options) -> Sequence[Target]:
-        options.refuse_gpu_options(self.name)
+        options.refuse_gpu_options(self.name, "overlap_schedule")
         if options.threads is not None:
             raise LoadError("MLX chooses its own threads, so metal_mlx cannot honour --threads.")
         os.environ["MLX_ENABLE_TF32"] = "0"  # Or the newest GPUs would round float32 operands to 10 bits.

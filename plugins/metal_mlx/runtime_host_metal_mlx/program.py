@@ -204,7 +204,7 @@ def _tokens(step: Step) -> mx.array:
     if step.last is None or tokens.min() >= 0:
         return mx.array(tokens)
     drawn = step.last.tokens[mx.array(np.maximum(~tokens, 0))]
-    return mx.maximum(mx.where(mx.array(tokens < 0), drawn, mx.array(tokens)), 0)
+    return mx.maximum(mx.where(mx.array(tokens) < 0, drawn, mx.array(tokens)), 0)
 
 
 def _picks(batch: Batch) -> mx.array:
