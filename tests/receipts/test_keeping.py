@@ -9,12 +9,17 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator
 
-from runtime_host.serving import vault
+from runtime_host.chat import Model
+from runtime_host.chat.evidence import setup_facts
+from runtime_host.serving import Worker, vault
+from runtime_host.spec import Options
 from support.agents import CHAT, CITY, MESSAGES, RESPONSES, WEATHER, call, save_agent_model, thought
+from support.chat_models import chat_model
 from support.receipts import answered, digest, fetch, id_in, sealed
 from support.scripted import journal, script
 from support.servers import serving
 from support.text_models import spell, user
+from support.tiny_models import edit_config
 
 SCHEMA = json.loads((Path(__file__).parents[2] / "schemas/receipt.schema.json").read_bytes())
 KEY = "open-sesame"
@@ -154,6 +159,14 @@ def test_a_damaged_store_is_named_and_stops_no_reply(folder, saying, own_home):
         assert [status for status, _ in replies] == [200] * 3 and server.log.count("Receipts cannot be kept") == 1
         vault.vault_file().unlink()
         assert answered(server, CHAT, ASKING[CHAT] | saying("ok"))["status"] == "completed"
+
+
+def test_files_that_changed_after_loading_are_not_vouched_for(tmp_path):
+    folder = chat_model(tmp_path, "llama")
+    with closing(Worker(str(folder), Options(), "reference", "off")) as worker:
+        model = Model(worker)
+        edit_config(folder, rms_norm_eps=0.5)
+        assert setup_facts(model)["modelHash"] is None
 
 
 def test_receipts_can_be_turned_off(folder, saying, own_home):

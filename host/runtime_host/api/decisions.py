@@ -27,9 +27,9 @@ router = APIRouter(prefix="/v1/decisions")
 
 
 class Limits(Closed):
-    maximumPromptTokens: int = Field(2048, ge=1, le=2048)
-    maximumForwardTokenWork: int = Field(65536, ge=1, le=65536)
-    maximumDurationSeconds: float = Field(300, gt=0, le=300)
+    maximumPromptTokens: int = Field(default=2048, ge=1, le=2048)
+    maximumForwardTokenWork: int = Field(default=65536, ge=1, le=65536)
+    maximumDurationSeconds: float = Field(default=300, gt=0, le=300)
 
 
 class Envelope(Closed):
@@ -61,15 +61,14 @@ async def decide(http: HttpRequest) -> Response:
     finally:
         model.starting -= 1
     reply_id, output = f"dec_{secrets.token_hex(12)}", partial(_distributions, decision)
-    stream = await receipts.start(http, reply_id, model, request, output)
-    seconds = limits.maximumDurationSeconds
-    late = Unavailable(f"The decision took more than its limit of {seconds:g} s.", "decision_timeout", 504)
-    timer = asyncio.get_running_loop().call_later(began + seconds - time.monotonic(), stream.fail, late)
     try:
-        with while_connected(stream, http.receive):
-            usage = (await stream.whole()).usage
-    finally:
-        timer.cancel()
+        async with asyncio.timeout(began + limits.maximumDurationSeconds - time.monotonic()):
+            stream = await receipts.start(http, reply_id, model, request, output)
+            with while_connected(stream, http.receive):
+                usage = (await stream.whole()).usage
+    except TimeoutError:
+        message = f"The decision took more than its limit of {limits.maximumDurationSeconds:g} s."
+        raise Unavailable(message, "decision_timeout", 504) from None
 
     from runtime_host.documents.openpond import sealed
 
