@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime_host import spec
-from runtime_host.spec import BLOCK, Batch, Floats, Format, Graph, Op, Weight
+from runtime_host.spec import BLOCK, Batch, Floats, Graph, Op, Weight
 
 from .buffers import Buffer, Buffers
 from .draws import Draws
@@ -162,23 +162,19 @@ class Builder:
     @_add.register
     def _(self, op: spec.Adapt) -> None:
         """One phase updates all the products of the same rows."""
+        ready = [each for each in self._updates[op.x] if self._homes.keys() >= set(each.sources)]
+        ready = [each for each in ready if each not in self._homes]
         (rows, _), calls = self._counts(op), []
-        for each in self._updates[op.x]:
-            if each in self._homes or not all(source in self._homes for source in each.sources):
-                continue
+        for each, pairs in adapt.pack(self._arena, ready).items():
             if isinstance(each.product, spec.Linear) and self._readers[each.product] == 1:
                 self._homes[each] = self._homes[each.product]
                 self._homes[each][0].readers += self._readers[each]
             else:
                 self._by_row(each, Elementwise("copy", 1), self._new(each), each.width, self._at(each.product))
-            format: Format = "bf16" if all(weight.format == "bf16" for weight in each.downs + each.ups) else "f32"
-            pairs = [
-                adapt.pack(self._arena, *pair, format) for pair in zip(each.downs, each.ups, each.scales, strict=True)
-            ]
             self.scratch_bytes = max(self.scratch_bytes, *(adapt.scratch_bytes(pair.rank) for pair in pairs))
             arguments = adapt.Update.Arguments(rows, self._records.words(chain(*pairs)), len(pairs))
             operands = map(self._at, (each, each.x, each.choice))
-            calls.append(self._call(adapt.Update(format, each.x.width, each.width), chain(arguments, *operands)))
+            calls.append(self._call(adapt.Update.of(each), chain(arguments, *operands)))
         self.stages += [Stage(rows, 1, calls)] if calls else []
 
     @_add.register

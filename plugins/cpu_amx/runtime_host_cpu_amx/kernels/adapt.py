@@ -4,13 +4,15 @@ Neighbouring rows with the same pair of matrices share a pass over it. `down` is
 and `up` as [outputs / BLOCK][rank][BLOCK], so that each is read once, in order, and no sum crosses a vector's lanes.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_host.spec import BLOCK, Format, Weight, encode
+from runtime_host.spec import BLOCK, Adapt, Format, Weight, encode
 
 from ..forms import blocks_for
 from ..jit.code import LINE, Code, Word
@@ -22,7 +24,7 @@ RANKS = 16
 _ROWS = 4
 _SUMS = 4
 """A row's sum over its inputs is kept in this many parts, so that it need not wait for each addition."""
-_LEAD = 4096
+_LEAD = 6144
 
 
 class Pair(NamedTuple):
@@ -34,7 +36,15 @@ class Pair(NamedTuple):
     """The bits of a float32."""
 
 
-def pack(arena: Arena, down: Weight, up: Weight, scale: float, format: Format) -> Pair:
+def pack(arena: Arena, ops: Sequence[Adapt]) -> dict[Adapt, list[Pair]]:
+    """In the order that one phase reads them, so that prefetching runs on from one pair into the next."""
+    pairs: dict[Adapt, list[Pair]] = {op: [] for op in ops}
+    for number, op in sorted(((n, each) for each in ops for n in range(len(each.scales))), key=itemgetter(0)):
+        pairs[op].append(_pack(arena, op.downs[number], op.ups[number], op.scales[number], Update.of(op).format))
+    return pairs
+
+
+def _pack(arena: Arena, down: Weight, up: Weight, scale: float, format: Format) -> Pair:
     def panels(matrix: NDArray[Any], height: int, spare: int) -> NDArray[Any]:
         padded = np.pad(matrix, ((0, -len(matrix) % height), (0, spare)))
         return padded.reshape(-1, height, padded.shape[1]).swapaxes(1, 2).ravel()
@@ -66,6 +76,11 @@ class Update:
         """The address of their count."""
         pairs: Word
         count: Word
+
+    @classmethod
+    def of(cls, op: Adapt) -> "Update":
+        narrow = all(weight.format == "bf16" for weight in op.downs + op.ups)
+        return cls("bf16" if narrow else "f32", op.x.width, op.width)
 
     def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
         a = k.record(self.Arguments, arguments)
