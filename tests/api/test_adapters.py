@@ -93,8 +93,10 @@ def test_admin_needs_its_own_key_and_names_what_is_wrong(server, adapters, tmp_p
         load(server, "x", adapters[1], model="first"),
         unload(server, "base"),
         unload(server, "x"),
+        load(server, "x", "~nobody at all/x"),
+        load(server, "x", "/" + "x" * 300),
     ]
-    assert [status for status, _ in answers] == [409, 400, 400, 400, 404]
+    assert [status for status, _ in answers] == [409, 400, 400, 400, 404, 400, 400]
     assert "adapter_config.json" in answers[1][1]["error"]["message"]
 
 

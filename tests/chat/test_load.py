@@ -1,4 +1,5 @@
 import asyncio
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -56,6 +57,13 @@ def test_threads_each_get_their_own_reply(model, folder):
     texts = [f"reply {number}" for number in range(12)]
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(ask, texts)) == texts
+
+
+def test_the_event_loop_never_blocks_on_the_workers_socket(model):
+    """It would deadlock with a worker that is itself sending."""
+    worker = model._model.worker
+    assert worker.wait().info == model.info
+    assert not os.get_blocking(worker._transport.get_extra_info("socket").fileno())
 
 
 def test_leaving_a_stream_frees_its_lane(model, folder):

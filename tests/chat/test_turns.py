@@ -60,3 +60,7 @@ def test_stages_run_from_python(tmp_path):
         assert token == greedy.logprobs[0].token
         with pytest.raises(StateError, match="layers 0 to 1"):
             model.stage([5], end=9)
+        for wrong in ({"start": 0.5}, {"end": "1"}, {"start": 1, "hidden": [[1], [1, 2]]}):
+            with pytest.raises((TypeError, ValueError)):
+                model.stage([5], **wrong)
+        assert model.stage([5, 6, 7]) == token

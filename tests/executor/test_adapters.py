@@ -1,6 +1,9 @@
 """Adapters, steering and probes in the Engine."""
 
+import gc
 import json
+import shutil
+import weakref
 from contextlib import closing
 from dataclasses import replace
 
@@ -24,8 +27,10 @@ from runtime_host.spec import (
     Steering,
     Strategy,
 )
+from runtime_host.verify.reference import ReferenceDevice
 from support.adapters import peft_logits, save_adapter
 from support.engines import Driver, cpu_engine
+from support.gguf_files import converted, write
 from support.running import random_tokens
 from support.tiny_models import save_tiny_model
 
@@ -127,6 +132,36 @@ def test_an_adapter_for_another_model_or_with_another_rank_is_refused(engine, ba
     file.write_text(json.dumps(json.loads(file.read_text()) | {"r": 8}), "utf-8-sig")
     with pytest.raises(LoadError, match=r"has shape \(4, \d+\)"):
         engine.lora_load([file.parent])
+
+
+@pytest.mark.parametrize(
+    "config", ["[" * 10**5, json.dumps({"peft_type": "LORA", "r": 10**400})], ids=["nested", "an endless rank"]
+)
+def test_no_config_raises_anything_but_a_load_error(engine, adapters, tmp_path, config):
+    shutil.copytree(adapters[0], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "adapter_config.json").write_text(config)
+    with pytest.raises(LoadError, match="cannot be used"):
+        engine.lora_load([tmp_path])
+
+
+def test_unloading_frees_an_adapter_at_once(engine, adapters, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    (adapter,) = engine.lora_load(adapters[:1])
+    varied = engine.engine._programs._varied
+    held = [weakref.ref(each) for each in (varied.programs[""], *varied.loras[1].pairs["layers.0.mlp.up_proj"][:2])]
+    del varied
+    engine.lora_unload(adapter.handle)
+    assert [each() for each in held] == [None] * 3
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_an_adapter_fits_a_gguf_file_whose_rows_are_in_another_order(tmp_path, architecture):
+    base = save_tiny_model(tmp_path / "base", architecture)
+    adapter, file = save_adapter(tmp_path / "lora", base), write(tmp_path / "model.gguf", *converted(base))
+    with closing(Driver(open_engine(ReferenceDevice(), Artifact(file, "llama-cpp"), Options()))) as engine:
+        got = logits(engine, adapter=engine.lora_load([adapter])[0].handle)
+    np.testing.assert_allclose(got, peft_logits(base, adapter, TOKENS), atol=5e-3)
 
 
 def test_an_adapter_outlasts_its_files_and_is_unloaded_only_when_idle(engine, base, adapters, tmp_path):

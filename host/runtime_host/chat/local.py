@@ -3,10 +3,12 @@
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from operator import index
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from anyio.from_thread import start_blocking_portal
 
 from runtime_host.serving import Unavailable, Worker
@@ -60,7 +62,9 @@ class LocalModel:
 
         Returns the stream as it enters layer `end`, with a row for each token; or with None, the likeliest next token.
         """
-        return self._portal.call(self._model.worker.call, "forward_stage", [*map(int, tokens)], start, end, hidden)
+        layers = index(start), None if end is None else index(end)
+        hidden = None if hidden is None else np.asarray(hidden, np.float32)
+        return self._portal.call(self._model.worker.call, "forward_stage", [*map(int, tokens)], *layers, hidden)
 
     def output_norms(self, prompt: str | Messages, layers: Sequence[int]) -> Floats:
         """The lengths of these layers' outputs, with a row for each of the prompt's tokens after the first."""

@@ -12,9 +12,9 @@ from runtime_host.spec import Graph, Op, Weight
 
 
 def host_digest() -> str:
-    """Of what the host adds to any Device's arithmetic: Graphs, lowerings, rope tables, the quantiser and the draw."""
+    """Of what the host adds to any Device's arithmetic: Graphs and their rewrites, the quantiser and the draw."""
     host = Path(__file__).parents[1]
-    patterns = "spec/*.py", "models/**/*.py", "executor/lowering.py", "executor/sampling.py"
+    patterns = "spec/*.py", "models/**/*.py", "executor/lowering.py", "executor/programs.py", "executor/sampling.py"
     sources = (source.read_bytes() for pattern in patterns for source in sorted(host.glob(pattern)))
     return hashlib.sha256(b"".join([version("gguf").encode(), *sources])).hexdigest()[:8]
 

@@ -3,6 +3,7 @@
 A step in which no lane has an adapter or steering runs the plain Graph, so loading them costs other requests nothing.
 """
 
+import gc
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
@@ -161,6 +162,7 @@ class Programs:
         if variants.loras or variants.neurons:
             self._program(variants, "")
         self._varied = variants
+        gc.collect()  # Compiling leaves cycles, which hold a copy of every adapter.
 
     def _variants(self, generations: Sequence[Generation]) -> _Variants:
         return self._varied if any(each.adapter or each.steering for each in generations) else self._plain
@@ -192,7 +194,7 @@ def _answer(probe: Probe, row: Floats) -> Drawn:
 def _read(folder: Path, base: Graph) -> Lora:
     try:
         return read_lora(folder, base)
-    except LoadError as error:
+    except Exception as error:  # Whatever is in its files, the model must go on serving.
         raise LoadError(f"The adapter in {folder} cannot be used: {error}") from error
 
 

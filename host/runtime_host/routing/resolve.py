@@ -37,7 +37,7 @@ ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def resolve(model: str) -> Artifact:
-    path = Path(model).expanduser()
+    path = _path(model)
     if path.is_file() and path.suffix in SINGLE_FILES:
         return Artifact(path.absolute(), SINGLE_FILES[path.suffix])
     if path.is_file():
@@ -57,7 +57,7 @@ def resolve(model: str) -> Artifact:
 
 def resolve_adapter(adapter: str) -> Path:
     """The folder of a PEFT adapter."""
-    path = Path(adapter).expanduser()
+    path = _path(adapter)
     if path.is_dir():
         return path.absolute()
     if path.exists() or not HUB_ID.fullmatch(adapter):
@@ -70,6 +70,15 @@ def resolve_adapter(adapter: str) -> Path:
             return folder
     with _downloading(adapter):
         return Path(snapshot_download(adapter, allow_patterns=ADAPTER))
+
+
+def _path(name: str) -> Path:
+    """One that the system can be asked about."""
+    try:
+        (path := Path(name).expanduser()).exists()
+    except (OSError, RuntimeError) as error:
+        raise LoadError(f"Cannot look for {name[:200]}: {getattr(error, 'strerror', error)}") from error
+    return path
 
 
 def _folder_class(folder: Path) -> str:

@@ -102,8 +102,8 @@ class Worker(asyncio.Protocol):
 
     def wait(self, seconds: float | None = None) -> Loaded:
         """Block until the model has loaded. Raises TimeoutError if that takes more than `seconds` from now."""
-        self._socket.settimeout(seconds)
         while self._loaded is None:
+            self._socket.settimeout(seconds)  # Never once loaded: it would make the event loop's copy block too.
             data = b""
             with suppress(ConnectionError):
                 data = self._socket.recv(READ_BYTES)
