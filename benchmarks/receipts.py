@@ -1,6 +1,6 @@
-"""What receipts cost: python benchmarks/receipts.py MODEL [SECONDS]
+"""What receipts cost: python benchmarks/receipts.py MODEL [SECONDS [TOKENS]]
 
-Two servers, with and without receipts, take turns at the same batches of short replies. The difference in throughput
+Two servers, with and without receipts, take turns at the same batches of replies. The difference in throughput
 is smaller than the noise of most machines, so this also reports the processor time of the two API processes, where
 all the work of receipts is done.
 """
@@ -20,7 +20,8 @@ import psutil
 
 from runtime_host.spec import available_threads
 
-BATCH, REPLY_TOKENS = 16, 32
+BATCH = 16
+REPLY_TOKENS = int(sys.argv[3]) if sys.argv[3:] else 128
 
 
 def start(stack: ExitStack, model: str, receipts: int) -> tuple[psutil.Process, int]:
