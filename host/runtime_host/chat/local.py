@@ -66,12 +66,12 @@ class LocalModel:
         hidden = None if hidden is None else np.asarray(hidden, np.float32)
         return self._portal.call(self._model.worker.call, "forward_stage", [*map(int, tokens)], *layers, hidden)
 
-    def output_norms(self, prompt: str | Messages, layers: Sequence[int]) -> Floats:
-        """The lengths of these layers' outputs, with a row for each of the prompt's tokens after the first."""
+    def output_norms(self, prompt: str | Messages) -> Floats:
+        """The length of each layer's output, with a row for each of the prompt's tokens after the first."""
         model = self._model
         fields = {"prompt": prompt} if isinstance(prompt, str) else {"messages": list(prompt)}
         tokens = model.prompt_tokens(Request.parse(fields))
-        return self._portal.call(output_norms, model.worker, tokens, layers, model.namespace(""))
+        return self._portal.call(output_norms, model.worker, tokens, (), model.namespace(""))
 
     def close(self) -> None:
         """End the worker process, and return its memory."""

@@ -11,7 +11,7 @@ from runtime_host.spec import Finish, Floats, Generation, Probe
 
 
 async def output_norms(worker: Worker, tokens: Sequence[int], layers: Sequence[int], namespace: str) -> Floats:
-    """The length of each of these layers' outputs in the plain model, with a row for each position after the first."""
+    """The lengths of these layers' outputs, or all layers', with a row for each position after the first."""
     rows: list[Token] = []
     ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -28,4 +28,4 @@ async def output_norms(worker: Worker, tokens: Sequence[int], layers: Sequence[i
         await ended
     finally:
         worker.cancel([job.id])
-    return np.array([[norm for _, norm in norms] for _, _, norms in rows[1:]], np.float32).reshape(-1, len(layers))
+    return np.array([[norm for _, norm in norms] for _, _, norms in rows], np.float32)[1:]

@@ -78,7 +78,7 @@ def calibrate(
                     "modelHash": value_hash(fields["model"]),
                     "source": {"id": prompts.name, "contentHash": value_hash(lines)},
                     **MEDIAN,
-                    "layers": _medians(loaded, lines, raw, len(fields["model"]["intermediateSizes"])),
+                    "layers": _medians(loaded, lines, raw),
                 }
             )
             write_json(calibration_file(output), calibration)
@@ -98,14 +98,14 @@ def _read_prompts(file: Path) -> list[str]:
     return lines
 
 
-def _medians(model: "LocalModel", prompts: list[str], raw: bool, layers: int) -> list["Json"]:
+def _medians(model: "LocalModel", prompts: list[str], raw: bool) -> list["Json"]:
     """Of every layer, so that the calibration serves for other entries too."""
     import numpy as np
 
     from runtime_host.spec import progress
 
     asked = (each if raw else [{"role": "user", "content": each}] for each in progress(prompts, "Calibrating"))
-    norms = np.vstack([model.output_norms(each, range(layers)) for each in asked])
+    norms = np.vstack([model.output_norms(each) for each in asked])
     if not len(norms):
         raise click.ClickException("Calibrating needs a prompt of two tokens or more.")
     medians = np.median(norms, axis=0).tolist()

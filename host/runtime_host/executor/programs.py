@@ -103,7 +103,10 @@ class Programs:
         self._sampler, self._hidden = sampler, hidden
         self._plain = self._varied = _Variants({}, ())
         self._handles = count(1)
+        self._exact = False
         self._program(self._plain, "")
+        self._exact = device.exact is True
+        """Verifying a later program's kernels may show otherwise."""
 
     def problem(self, generation: Generation) -> str | None:
         """What a Generation needs that it lacks."""
@@ -114,7 +117,7 @@ class Programs:
             return "neurons that are registered for steering"
         if probe:
             width = self._model.vocabulary if probe.of == "logits" else len(self._hidden) - 1
-            if not (generation.max_tokens == 1 and probe.columns and all(0 <= at < width for at in probe.columns)):
+            if not (generation.max_tokens == 1 and all(0 <= at < width for at in probe.columns)):
                 return f"a max_tokens of 1 and columns below {width}, for its probe"
         return None
 
@@ -173,7 +176,10 @@ class Programs:
             if variants is not self._plain:
                 graph = variants.vary(self._sampler, graph.outputs)
             graph = _probed(graph, probe) if probe else Graph({}, graph.effects)
-            variants.programs[probe] = compile_graph(graph, self._device, self._most_rows, self._most_rows)
+            program = compile_graph(graph, self._device, self._most_rows, self._most_rows)
+            if self._exact and (reason := self._device.exact) is not True:
+                raise LoadError(f"Replies would no longer be exact. {reason}")
+            variants.programs[probe] = program
         return variants.programs[probe]
 
 
@@ -186,9 +192,10 @@ def _probed(graph: Graph, probe: str) -> Graph:
 
 
 def _answer(probe: Probe, row: Floats) -> Drawn:
-    values = row[list(probe.columns)]
-    largest = probe.columns[values.argmax()] if np.isfinite(values).all() else -1
-    return Drawn(largest, float(values.max()), tuple(zip(probe.columns, values.tolist(), strict=True)))
+    columns = probe.columns or range(len(row))
+    values = row[list(columns)]
+    largest = columns[values.argmax()] if np.isfinite(values).all() else -1
+    return Drawn(largest, float(values.max()), tuple(zip(columns, values.tolist(), strict=True)))
 
 
 def _read(folder: Path, base: Graph) -> Lora:

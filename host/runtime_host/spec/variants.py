@@ -28,6 +28,7 @@ class Probe(NamedTuple):
     of: Literal["logits", "norms"]
     """The columns of "norms" are the layers, and its values the lengths of their outputs."""
     columns: tuple[int, ...]
+    """If there are none, all."""
 
 
 class VariantHooks(Protocol):
