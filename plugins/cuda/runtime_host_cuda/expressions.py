@@ -153,6 +153,7 @@ class Expressions:
         if op.by == "token":  # One that is negative names a draw of the last step, which is -1 if it failed.
             drawn = f"tl.load({self.argument(self._context.results)} + ~{index} * {REPORT.value}, {index} < 0, 0)"
             index = self.let(f"tl.maximum({index}, {drawn})")
+        index = self.let(f"tl.minimum({index}, {op.table.shape[0] - 1})")  # A stray read would end the process.
         codes, scales = self.argument(matrix.codes), self.argument(matrix.scales)
         return self.let(
             f"element({codes}, {scales}, {index}, {at.column}, {at.mask}, {matrix.format!r}, {matrix.padded})"
