@@ -218,7 +218,7 @@ class Model:
             ("presence_penalty", "penalties", sampling.presence_penalty),
             (held := grammar_need(request), "grammars", held and not opaque.schema_suffices(self.info, request)),
         ):
-            if used and (reason := opaque.capability(self.info, capability)) is not True:
+            if used and (reason := self.info.capability(capability)) is not True:
                 raise RequestError(reason, param, "unsupported_parameter")
 
     def _check_size(self, text: str, param: str) -> None:

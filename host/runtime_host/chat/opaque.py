@@ -1,11 +1,8 @@
-"""Allowances for an Engine over another runtime, which can do less than the executor.
-
-An Engine has "min_p", "repetition_penalty", "any_tokens" and "shared_seeds" unless it gives a reason why not.
-"""
+"""Allowances for an Engine over another runtime, which can do less than the executor."""
 
 from collections.abc import Sequence
 
-from runtime_host.spec import COLDEST, Capability, EngineInfo, Sampling
+from runtime_host.spec import COLDEST, EngineInfo, Sampling
 
 from .checked import RequestError
 from .constraints import StructuralTags
@@ -13,12 +10,6 @@ from .formats.layout import Layout
 from .planning import grammar_need
 from .request import Request
 from .vocabulary import Vocabulary
-
-PRESUMED = frozenset({"min_p", "repetition_penalty", "any_tokens", "shared_seeds"})
-
-
-def capability(info: EngineInfo, name: str) -> Capability:
-    return info.capabilities.get(name, True) if name in PRESUMED else info.capability(name)
 
 
 def schema_suffices(info: EngineInfo, request: Request) -> bool:
@@ -37,7 +28,7 @@ def check_layout(info: EngineInfo, request: Request, layout: Layout) -> None:
 
 def namespace(info: EngineInfo, request: Request, sampling: Sampling) -> str:
     """Without "shared_seeds", only plain greedy requests can use the cache, so the others must not find it."""
-    if capability(info, "shared_seeds") is True:
+    if info.capability("shared_seeds") is True:
         return request.cache_salt
     return f"{_plain(request, sampling) and sampling.temperature < COLDEST} {request.cache_salt}"
 
@@ -46,7 +37,7 @@ def check_prompt(
     info: EngineInfo, request: Request, sampling: Sampling, vocabulary: Vocabulary, tokens: Sequence[int]
 ) -> None:
     """Without "any_tokens", a prompt must be how its own text is read. A plain chat may also quote control tokens."""
-    if (reason := capability(info, "any_tokens")) is not True:
+    if (reason := info.capability("any_tokens")) is not True:
         text = vocabulary.tokenizer.decode([*tokens], skip_special_tokens=False)
         checked = not _plain(request, sampling) if request.messages else tokens in request.prompt
         if "\0" in text or (checked and vocabulary.encode(text) != tokens):

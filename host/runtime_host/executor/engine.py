@@ -23,6 +23,7 @@ from runtime_host.spec import (
     Strategy,
     TickEvents,
     TickPlan,
+    check_plan,
     hookimpl,
     pages_for,
 )
@@ -37,7 +38,7 @@ from .spaces import Spaces
 from .speculation import MOST_DRAFTS, Speculator
 from .stages import Stages
 from .state import State
-from .validation import validate
+from .validation import check_means
 
 BETWEEN_DRAFTS = 4
 """The most steps that overlap before a strategy is asked for drafts again."""
@@ -68,8 +69,9 @@ class Executor(Keeper):
 
     @hookimpl
     def tick(self, plan: TickPlan) -> TickEvents:
-        known = len(self._speculators), self._grammars, self._programs
-        validate(plan, self._sequence, self._lanes, self._leases, self._info, self._spaces, *known)
+        slots = range(len(self._speculators))
+        check_plan(plan, self._sequence, self._info, self._lanes, self._leases, slots, self._grammars)
+        check_means(plan, self._lanes, self._leases, self._spaces, self._programs)
         self._sequence = plan.sequence
         for retire in plan.retires:
             self._lanes.pop(retire.lane).state.close(retire.publish)

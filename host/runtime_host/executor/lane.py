@@ -20,6 +20,10 @@ class Lease:
     namespace: str
     last_tick: int
 
+    @property
+    def tokens(self) -> Sequence[int]:
+        return self.state.tokens[: self.state.position] if self.state else ()
+
 
 class Lane:
     def __init__(self, admit: Admit, state: State, grammar: Grammar | None) -> None:

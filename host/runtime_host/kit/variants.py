@@ -26,7 +26,10 @@ def _adapted(subject: Subject) -> tuple[Path, Artifact]:
     weights, pairs = load_file(model / "model.safetensors"), dict[str, Floats]()
     for module in "model.layers.0.self_attn.v_proj", "model.layers.1.mlp.down_proj":
         rows, columns = weights[f"{module}.weight"].shape
-        down, up = (rng.standard_normal(shape, np.float32) / 4 for shape in ((RANK, columns), (rows, RANK)))
+        down, up = (
+            np.asarray(rng.standard_normal(shape, np.float32) / 4, np.float32)
+            for shape in ((RANK, columns), (rows, RANK))
+        )
         pairs |= {f"base_model.model.{module}.lora_A.weight": down, f"base_model.model.{module}.lora_B.weight": up}
         weights[f"{module}.weight"] = weights[f"{module}.weight"] + ALPHA / RANK * up @ down
     save_file(weights, merged / "model.safetensors")

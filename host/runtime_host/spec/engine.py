@@ -18,6 +18,8 @@ from .variants import VariantHooks
 
 Capability = Literal[True] | str
 """True, or a sentence that says why not. A request that needs the feature is refused with that sentence."""
+PRESUMED = frozenset({"min_p", "repetition_penalty", "any_tokens", "shared_seeds"})
+"""The capabilities that an Engine has unless it gives a reason why not."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class EngineInfo:
     arithmetic_id: str
     capabilities: Mapping[str, Capability]
     """Of "exact", "seeds", "state", "variants", "strategies", "grammars", "logprobs", "prompt_logprobs",
-    "logit_bias" and "penalties"."""
+    "logit_bias", "penalties" and "schemas", which it lacks unless it says so, and of those in PRESUMED."""
     vocabulary: int
     context: int
     """The most tokens in one lane, prompt and reply together. One lane of this length always fits the pages."""
@@ -44,7 +46,7 @@ class EngineInfo:
     """Whether a seed can end only where a Prefill kept a boundary, or a lane ended."""
 
     def capability(self, name: str) -> Capability:
-        return self.capabilities.get(name, f"This backend does not support {name}.")
+        return self.capabilities.get(name, name in PRESUMED or f"This backend does not support {name}.")
 
 
 class Memory(NamedTuple):
