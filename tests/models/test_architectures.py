@@ -48,7 +48,9 @@ CASES = {
     "qwen3_5": ("qwen3_5", {"tie_word_embeddings": True, "rope_parameters": MROPE}),
     "qwen3_5, text": (
         "qwen3_5_text",
-        AWKWARD | {"layer_types": None, "num_hidden_layers": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 40},
+        AWKWARD
+        | {"rms_norm_eps": 1e-3}  # Less would let a delta net's norm magnify the rounding of a result near 0.
+        | {"layer_types": None, "num_hidden_layers": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 40},
     ),
     "qwen3_5_moe": ("qwen3_5_moe", {}),
     "gemma3": ("gemma3", {"rope_parameters": GEMMA_ROPE}),
