@@ -10,7 +10,7 @@ import pytest
 from support.compiling import SHARED_BYTES
 
 KERNELS = {"rows", "reduce", "multiply", "multiply_routed", "route", "choose", "enqueue", "combine", "attend", "merge"}
-KERNELS |= {"convolve", "remember", "gated_delta", "adjust", "narrow", "race", "report"}
+KERNELS |= {"convolve", "remember", "gated_delta", "adjust", "narrow", "race", "report", "project_down", "project_up"}
 MOST_SPILLED = 128
 
 

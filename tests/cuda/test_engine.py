@@ -1,10 +1,12 @@
 """Whole models: every architecture, graphs, overlap, and the limits of memory."""
 
+import weakref
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from runtime_host.executor import open_engine
 from runtime_host.executor.lowering import compile_graph
@@ -70,6 +72,19 @@ def test_an_adapter_shares_the_weights_and_leaves_other_lanes_alone(folder, tmp_
         assert held.items() <= dict(engine.engine._device._shop.matrices).items()
     expected = peft_logits(folder, tmp_path, JOBS[0].prompt)[-1].log_softmax(0)
     assert mixed[1] == plain[1] and mixed[0].tokens[0].logprob == pytest.approx(float(expected.max()), abs=0.05)
+
+
+def test_an_adapter_takes_only_its_own_memory_and_gives_it_back(folder, tmp_path, monkeypatch):
+    made, tensor = [], torch.tensor
+    adapter = save_adapter(tmp_path, folder)
+    with engine_on(None, folder) as engine:
+        matrices = dict(engine.engine._device._shop.matrices)
+        monkeypatch.setattr(torch, "tensor", lambda *a, **k: made.append(weakref.ref(x := tensor(*a, **k))) or x)
+        (loaded,) = engine.lora_load([adapter])
+        engine.schedule([Job(0, [1], Generation(3, adapter=loaded.handle))])
+        assert dict(engine.engine._device._shop.matrices) == matrices and any(each() is not None for each in made)
+        engine.lora_unload(loaded.handle)
+        assert all(each() is None for each in made)
 
 
 def test_other_quantised_formats_are_expanded_to_bfloat16(device):

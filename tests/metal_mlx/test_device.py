@@ -1,10 +1,12 @@
 """The Device against transformers and the reference, in the batches that an Engine makes."""
 
+import gc
 import shutil
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from runtime_host.executor import open_engine
 from runtime_host.executor.lowering import compile_graph, with_spaces
@@ -13,7 +15,9 @@ from runtime_host.scheduler import Job
 from runtime_host.spec import Artifact, Batch, Draw, Generation, KVSpace, LoadError, Options, Sampling, Strategy
 from runtime_host.verify.reference import ReferenceDevice
 from runtime_host_metal_mlx.device import MlxDevice
+from support.adapters import peft_logits, save_adapter
 from support.engines import Driver
+from support.pairs import adapting, assert_adapted
 from support.running import MOST_ROWS, Sequences, model_logits, random_tokens
 from support.tiny_models import oracle_logits, save_tiny_model
 
@@ -40,6 +44,35 @@ def test_keys_and_values_in_q8_0_are_rounded_as_the_reference_rounds_them(device
     model, tokens = with_spaces(plain, format="q8_0"), random_tokens(40)
     ours, rounded = model_logits(device, model, tokens), model_logits(ReferenceDevice(), model, tokens)
     assert abs(ours - rounded).mean() < abs(model_logits(device, plain, tokens) - rounded).mean() / 20
+
+
+def test_each_row_gets_its_own_pair_or_keeps_its_product(device):
+    assert_adapted(adapting(device)())
+
+
+def test_an_adapter_matches_peft_takes_only_its_own_memory_and_gives_it_back(tmp_path):
+    base, tokens = save_tiny_model(tmp_path / "base"), random_tokens(9)
+    folder = save_adapter(tmp_path / "adapter", base, target_modules=["v_proj", "up_proj", "down_proj"])
+    engine = Driver(open_engine(MlxDevice(), Artifact(base), Options(kv_tokens=1024)))
+
+    def held():
+        gc.collect()
+        mx.synchronize()
+        return mx.get_active_memory()
+
+    engine.schedule([Job(0, tokens, Generation(1))])
+    before, slack = held(), (base / "model.safetensors").stat().st_size / 20
+    size = sum(tensor.nbytes for tensor in load_file(folder / "adapter_model.safetensors").values())
+    (adapter,) = engine.lora_load([folder])
+    assert size <= held() - before < size + slack
+
+    generation = Generation(1, Sampling(temperature=0), alternatives=0, adapter=adapter.handle, namespace="a")
+    (drawn,) = engine.schedule([Job(0, tokens, generation)])[0].tokens
+    assert drawn.logprob == pytest.approx(float(peft_logits(base, folder, tokens)[-1].log_softmax(0).max()), abs=2e-3)
+    loaded = held()
+    engine.lora_unload(adapter.handle)
+    assert loaded - held() >= size
+    engine.close()
 
 
 def test_a_coded_kv_format_is_refused(device):

@@ -110,6 +110,11 @@ def experts(format):
     )
 
 
+def adapters():
+    downs, ups = zip(*((matrix(rank, 2048, "f32"), matrix(6144, rank, "bf16")) for rank in (16, 5)), strict=True)
+    return Graph({"out": spec.Adapt(Input("product", 6144), Input("x", 2048), Input("choice", 1), downs, ups, (2, 1))})
+
+
 def recurrences():
     """Qwen3.5's."""
     x = spec.CausalConv(Input("x", 2048), matrix(2048, 4, "f32"), spec.RecurrentSpace("conv", 18, 6144), 1)
@@ -122,7 +127,7 @@ def sampler():
 
 
 SOME = [(decoder, 512), (lambda: product("q8_0"), 16), (lambda: product("q4_0"), 16), (lambda: experts("bf16"), 16)]
-SOME += [(lambda: attention(256, "q8_0", 512), 16), (recurrences, 16), (sampler, 16)]
+SOME += [(lambda: attention(256, "q8_0", 512), 16), (adapters, 16), (recurrences, 16), (sampler, 16)]
 """Every kernel once. With --all, also every format in every tile, and every size of head."""
 OTHERS = [(lambda f=f: product(f), 512) for f in ("f32", "f16", "q8_0", "q4_0")] + [(lambda: experts("q4_0"), 2048)]
 OTHERS += [(lambda s=s, f=f: attention(s, f), 16) for s in (64, 96, 128, 256, 512) for f in ("bf16", "q8_0", "f32")]

@@ -95,9 +95,18 @@ def test_the_specimens_hold_every_op_and_format():
         formats = frozenset(spec.BLOCKS)
 
     ops = [op for device in (Omnivore(), ReferenceDevice()) for graph in specimens(device) for op in graph.ops]
-    assert {type(op) for op in ops} == Omnivore.ops - {spec.Op, spec.Input}
+    assert {type(op) for op in ops} == Omnivore.ops - {spec.Op}
     assert {op.weight.format for op in ops if isinstance(op, spec.Linear)} == Omnivore.formats
     assert {op.space.format for op in ops if isinstance(op, spec.Attend)} >= {"f32", "q8_0", *spec.CODED_FORMATS}
+
+
+def test_the_sampling_specimen_embeds_every_token_that_it_can_draw():
+    class Sampler(ReferenceDevice):
+        ops = frozenset({spec.Sample})
+
+    (graph,) = (graph for graph in specimens(Sampler()) if graph.effects)
+    small = miniature(graph, 0).graph
+    assert [op.table.shape[0] for op in small.ops if isinstance(op, spec.Embed)] == [small.effects[0].logits.width]
 
 
 def test_a_miniature_keeps_each_kind_of_layer_once(tmp_path):

@@ -19,7 +19,7 @@ def specimens(device: Device) -> list[Graph]:
     products = [_products(format) for format in get_args(Format) if format == "f32" or format in device.formats]
     graphs = [_rows(), _adapters(), _recurrences(), _windows(), *products, *map(_attention, _spaces(device))]
     if spec.Sample in device.ops:
-        graphs.append(Graph({}, (spec.Sample(_linear(Pick(_tokens(40)), 1500)),)))
+        graphs.append(_sampler())
     return [lower(graph, device) for graph in graphs]
 
 
@@ -66,6 +66,12 @@ def _products(format: Format) -> Graph:
     return Graph({"out": Linear(Pick(x), _matrix(75, width, format))})
 
 
+def _sampler() -> Graph:
+    """What it draws is fed back to it, so it embeds every token that it can draw."""
+    tokens = 1500
+    return Graph({}, (spec.Sample(_linear(Pick(_tokens(40, tokens)), tokens)),))
+
+
 def _attention(space: KVSpace) -> Graph:
     return Graph({"out": _attend(space, 3)})
 
@@ -85,8 +91,8 @@ def _attend(space: KVSpace, group: int, window: int | None = None) -> Op:
     return spec.Attend(queries, space, 0, space.head_size**-0.5, stored, window=window or space.window)
 
 
-def _tokens(width: int) -> Op:
-    return Embed(_matrix(TOKENS, width)) * math.sqrt(width)
+def _tokens(width: int, count: int = TOKENS) -> Op:
+    return Embed(_matrix(count, width)) * math.sqrt(width)
 
 
 def _linear(x: Op, width: int) -> Op:

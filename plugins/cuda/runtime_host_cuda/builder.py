@@ -8,6 +8,7 @@ from torch import Tensor
 from runtime_host import spec
 from runtime_host.spec import Batch, Graph, Linear, Op, Segment, progress
 
+from .adapting import add_adapters
 from .attending import add_attention
 from .context import Context, Value, domain, query_type
 from .draws import add_sampler
@@ -20,7 +21,8 @@ from .steps import Buffer, cdiv, ceil_power
 from .workshop import Workshop
 
 OPS: frozenset[type[Op]] = frozenset(
-    {spec.RMSNorm, spec.Rope, spec.Gated, spec.Route, spec.Experts, spec.CausalConv, spec.GatedDelta, spec.Sample}
+    {spec.RMSNorm, spec.Rope, spec.Gated, spec.Route, spec.Experts, spec.Adapt}
+    | {spec.CausalConv, spec.GatedDelta, spec.Sample}
 )
 """Other ops lose nothing by being lowered, since their parts are fused again."""
 
@@ -62,6 +64,8 @@ class Builder(Context):
             case spec.Experts():
                 (x,), (shares,) = plain(op.x, dtype=operand_type(op.gate, op.up)), plain(op.shares)
                 add_experts(self, op, x, shares, self._fuser.gate(op.function))
+            case spec.Adapt():
+                add_adapters(self, op, *plain(op.product, op.x, op.choice))
             case spec.Reduce():
                 self._reduce(op, *plain(op.x))
             case spec.Store():

@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from runtime_host.spec import Capability, Graph, Program, StateSpace, available_bytes
 
-from .matrices import FORMATS, on_gpu
+from .matrices import FORMATS, Matrices, on_gpu
 from .pools import Pool, pool_for
 from .program import OPS, MlxProgram
 
@@ -26,6 +26,7 @@ class MlxDevice:
         """
         self._fused = on_gpu() if fused is None else fused
         self._pools: dict[StateSpace, Pool] = {}
+        self._matrices = Matrices()
         self._working_set = int(mx.device_info().get("max_recommended_working_set_size", 0))
         if self._working_set:
             mx.set_wired_limit(self._working_set)  # Or macOS pages the weights out between requests.
@@ -45,7 +46,7 @@ class MlxDevice:
         return pool_for(space, 0).page_bytes
 
     def compile(self, graph: Graph, most_rows: int, most_picks: int) -> Program:
-        return MlxProgram(graph, self._pools, self._fused)
+        return MlxProgram(graph, self._pools, self._matrices, self._fused)
 
     def allocate(self, space: StateSpace, pages: int) -> None:
         self._pools[space] = pool_for(space, pages)

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 import numpy as np
 
-from runtime_host.spec import Format, Weight
+from runtime_host.spec import Adapt, Format, Weight
 
 from .packing import MLX_FORMATS, SMALLEST_GROUP, SPLITTERS, repack
 
@@ -73,3 +74,33 @@ Matrix = Dense | Quantised
 
 def load_matrix(weight: Weight) -> Matrix:
     return Dense(weight) if weight.format in TYPES else Quantised(weight)
+
+
+class Matrices:
+    """Those that the programs of one Device share. Each lasts for as long as a program uses it."""
+
+    def __init__(self) -> None:
+        self._held: WeakValueDictionary[Weight, Matrix] = WeakValueDictionary()
+
+    def __call__(self, weight: Weight) -> Matrix:
+        return self._held.get(weight) or self._held.setdefault(weight, load_matrix(weight))
+
+
+class Pairs:
+    """Low-rank adapters in float32, padded to the largest rank so that one gathered product serves every row."""
+
+    def __init__(self, op: Adapt) -> None:
+        rank = max(down.shape[0] for down in op.downs)
+        self._downs, self._ups = (
+            mx.array(np.stack([np.pad(x, ((0, rank - len(x)), (0, 0))) for x in matrices]))
+            for matrices in ([down.floats() for down in op.downs], [up.floats().T for up in op.ups])
+        )
+        self._scales = mx.array(np.array(op.scales, np.float32))
+
+    def adapt(self, product: mx.array, x: mx.array, choice: mx.array) -> mx.array:
+        """A row with no pair runs the first, and its result is dropped."""
+        chosen = (choice >= 0) & (choice < len(self._scales))
+        numbers = mx.where(chosen, choice, 0).astype(mx.uint32).flatten()
+        hidden = mx.gather_mm(x[:, None], self._downs.swapaxes(1, 2), rhs_indices=numbers)
+        update = mx.gather_mm(hidden * self._scales[numbers][:, None, None], self._ups, rhs_indices=numbers)
+        return mx.where(chosen, product + update[:, 0], product)

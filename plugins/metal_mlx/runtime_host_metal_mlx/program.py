@@ -11,7 +11,7 @@ from runtime_host import spec
 from runtime_host.spec import Batch, Graph, Op, Result, StateSpace, Weight
 
 from . import attention, functions, recurrent
-from .matrices import load_matrix
+from .matrices import Matrices, Pairs
 from .pools import Pool
 from .sampler import Drawing
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 OPS: frozenset[type[Op]] = frozenset(
     {spec.RMSNorm, spec.LayerNorm, spec.Rope, spec.Activation, spec.Gated, spec.Route, spec.Experts}
-    | {spec.CausalConv, spec.GatedDelta, spec.Sample}
+    | {spec.Adapt, spec.CausalConv, spec.GatedDelta, spec.Sample}
 )
 ANY_TYPE = spec.Linear, spec.Store, spec.Attend, spec.Gated, spec.Rope, spec.Pick, spec.Take
 """These take 16-bit products as they come. All other ops get float32."""
@@ -48,11 +48,10 @@ Kernel = Callable[..., mx.array | None]
 
 
 class MlxProgram:
-    def __init__(self, graph: Graph, pools: Mapping[StateSpace, Pool], fused: bool) -> None:
-        self._graph, self._pools, self._fused = graph, pools, fused
+    def __init__(self, graph: Graph, pools: Mapping[StateSpace, Pool], matrices: Matrices, fused: bool) -> None:
+        self._graph, self._pools, self._matrix, self._fused = graph, pools, matrices, fused
         self._last: Drawing | None = None
         self._unfinished = 0
-        self._matrix = cache(load_matrix)
         self._fuse: Callable[[Any], Any] = cache(partial(mx.compile, shapeless=True) if fused else lambda plain: plain)
         self._gate = cache(functions.gate)
         last_reader = {source: op for op in graph.ops for source in op.sources}
@@ -129,7 +128,7 @@ class MlxProgram:
             case spec.Attend():
                 return partial(self._attend, op)
             case spec.Scan():
-                return partial(self._recur, op, MlxProgram(op.body, self._pools, self._fused)._scan)
+                return partial(self._recur, op, MlxProgram(op.body, self._pools, self._matrix, self._fused)._scan)
             case spec.CausalConv():
                 return partial(self._recur, op, partial(recurrent.convolve, _floats(op.weight)))
             case spec.GatedDelta():
@@ -153,6 +152,9 @@ class MlxProgram:
             case spec.Experts(activation):
                 gated, matrices = self._fuse(self._gate(activation)), [*map(self._matrix, (op.gate, op.up, op.down))]
                 return lambda step, x, shares: functions.mix_experts(op.count, gated, matrices, x, shares)
+            case spec.Adapt():
+                pairs = Pairs(op)
+                return lambda step, product, x, choice: pairs.adapt(product, x, choice)
             case spec.Sample():
                 return _sample
         raise spec.Unsupported(f"metal_mlx has no kernel for {type(op).__name__}")
