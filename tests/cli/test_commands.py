@@ -98,7 +98,9 @@ def test_a_path_that_is_no_model_is_reported_in_a_line(tmp_path):
     (tmp_path / "model.gguf").touch()
     assert "no model folder" in failure("run", tmp_path / "missing", "hi")
     assert "no config.json" in failure("run", tmp_path, "hi")
-    assert "does not read llama-cpp" in failure("run", tmp_path / "model.gguf", "hi", "--backend", "scripted")
+    assert "is truncated or damaged" in failure("run", tmp_path / "model.gguf", "hi")
+    (tmp_path / "model.litertlm").touch()
+    assert "does not read litert-lm" in failure("run", tmp_path / "model.litertlm", "hi", "--backend", "scripted")
 
 
 def test_bench_reports_speeds_and_the_share_of_bandwidth():

@@ -11,7 +11,7 @@ from referencing import Registry, Resource
 from runtime_host.documents import DocumentError
 from runtime_host.documents.reader import Document, read_json, shaped
 from runtime_host.schemas import DOCUMENTS, schemas
-from support import receipts
+from support import profiles, receipts
 from support.documents import (
     FORMATS,
     GONE,
@@ -40,6 +40,8 @@ SAMPLES = {
     "bundle-manifest": [own_manifest()],
     "inference-lock": [own_lock()],
     "receipt": [receipts.sample()],
+    "steering-profile": profiles.profiles(),
+    "steering-calibration": [profiles.calibration()],
 }
 SHARED = {"atCommit", "base", "repo", "sha256"}
 """Objects with one of these fields occur many times, and have one definition."""

@@ -61,7 +61,7 @@ def test_depth_is_not_bound_by_the_stack():
 )
 def test_matrices_take_formats_that_the_device_has(model, quantize, formats, usual, awkward, tables):
     graph = lower(model.decoder, having(spec.RMSNorm, formats=formats), quantize)
-    assert len(matrices(graph)) == len(matrices(model.decoder))
+    assert len(matrices(graph)) == len(matrices(model.decoder)) + 1  # Angles lowers to a table.
     special = {"rope": "f32", "down_proj": awkward, "embed_tokens": tables, "lm_head": tables}
     for matrix in matrices(graph):
         assert matrix.format == next((special[part] for part in matrix.name.split(".") if part in special), usual)
