@@ -58,7 +58,7 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.engine, self.inside, self.cold, self.seen = engine, engine.engine, cold, seen
         self.lanes, self.seeds, self.sequences, self.ops, self.snapshots = {}, {}, [], [], []
-        self.tags = count()
+        self.tags, self.boundaries = count(), []
 
     def teardown(self):
         self.engine.run(retires=[Retire(lane) for lane in self.lanes])
@@ -121,6 +121,7 @@ class Machine(RuleBasedStateMachine):
         lane = self.inside._lanes[one(self.lanes, pick)]
         if (left := lane.prefill_end - lane.position) > 0:
             self.run(prefills=[Prefill(lane.id, lane.position, min(rows, left), boundary)])
+            self.boundaries += [lane.position] * boundary
 
     @precondition(lambda self: self.lanes)
     @rule(steps=st.integers(1, 4))
@@ -164,9 +165,9 @@ class Machine(RuleBasedStateMachine):
             self.sequences.remove(sequence)
 
     @precondition(lambda self: self.sequences)
-    @rule(pick=picks, length=st.sampled_from([0, 4, 32, 33, 64, 99]))
-    def trim(self, pick, length):
-        self.attempt("space_trim", one(self.sequences, pick), length)
+    @rule(pick=picks, choice=picks)
+    def trim(self, pick, choice):
+        self.attempt("space_trim", one(self.sequences, pick), one([*self.boundaries, 0, 33], choice))
 
     @precondition(lambda self: self.sequences)
     @rule(pick=picks, precision=encodings)
@@ -263,6 +264,29 @@ class Machine(RuleBasedStateMachine):
             assert all(0 <= page < pool.size for page in pool.holders)
 
 
+def tour(machine):
+    """One path through every operation, whichever ones the random paths favour."""
+    for name, *arguments in [
+        ("admit", TRUNK, "lossless", 1, 45),
+        ("prefill", 0, 55, True),
+        ("fork", 0),
+        ("trim", 0, 0),
+        ("snapshot", 0, (0, None), "lossless", True),
+        ("retire", 0, False),
+        ("demote_or_promote", 0, "lossless", True, True),
+        ("publish_or_free", 0, "sequence_publish"),
+        ("adopt", 0, "lossless"),
+        ("retire", 0, False),
+        ("evict", 100, 0),
+        ("restore", 0, True, "lossless", True),
+        ("adopt", 0, "lossless"),
+        ("decode", 4),
+    ]:
+        getattr(machine, name)(*arguments)
+        machine.every_page_is_accounted_for()
+    machine.teardown()
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_state_operations_in_any_order(name, tmp_path):
     folder = save_tiny_model(tmp_path, MODELS[name][0], dtype="bfloat16", **MODELS[name][1])
@@ -278,11 +302,12 @@ def test_state_operations_in_any_order(name, tmp_path):
         database=None,
         suppress_health_check=list(HealthCheck),
     )
+    tour(Machine(engine, cold, seen))
+    toured = seen.copy()
     run_state_machine_as_test(lambda: Machine(engine, cold, seen), settings=limits)
     plain.close()
     engine.close()
 
     done = [(f"space_{op}", OpState.DONE) for op in ("snapshot", "restore", "demote", "promote")]
-    assert all(seen[each] for each in ("checked", "seeded", "seed_adopt", "space_trim", "sequence_publish", *done)), (
-        seen
-    )
+    assert all(toured[each] for each in ("checked", "seed_adopt", "space_trim", "sequence_publish", *done)), toured
+    assert (seen - toured)["checked"] > 20

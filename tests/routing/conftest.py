@@ -2,6 +2,7 @@ import os
 import sys
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 from runtime_host.cli import main
@@ -25,4 +26,10 @@ def faulty(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cli():
-    return lambda *arguments: CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+    def invoke(*arguments):
+        with pytest.MonkeyPatch.context() as patch:  # A command shuts torch out of its process, which is ours here.
+            patch.setitem(sys.modules, "torch", torch)
+            return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+    return invoke
