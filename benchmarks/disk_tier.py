@@ -24,7 +24,7 @@ def first_token(model, prompt):
 
 def decode_speed(model, prompt):
     """Of a reply that is running while a long prompt's state is saved."""
-    pieces = model.stream_complete(prompt[:8], max_tokens=1000, ignore_eos=True, logprobs=0)
+    pieces = model.stream_complete(prompt[:8], max_tokens=500, ignore_eos=True, logprobs=0)
     next(pieces)
     first_token(model, prompt)
     next(pieces)

@@ -13,6 +13,7 @@ from runtime_host.scheduler import Job
 from runtime_host.spec import Artifact, Exactness, Generation, LoadError, Options, Sampling, Strategy
 from runtime_host_cpu_amx.device import CpuDevice
 from support.engines import Driver, cpu_engine
+from support.running import random_tokens
 from support.tiny_models import save_tiny_model
 
 LONG = {"max_position_embeddings": 2048}
@@ -44,14 +45,16 @@ def folder(tmp_path_factory):
 def gain(folder, monkeypatch):
     """How many times faster some replies come with a strategy than without, by the made-up clock."""
 
-    def measure(strategy, sampling, *prices, lanes=1):
+    def measure(strategy, sampling, *prices, lanes=1, prompt=(1, 2, 3), tokens=1500):
         device = Clocked(*prices)
         monkeypatch.setattr(speculator, "perf_counter", lambda: device.now)
         with closing(Driver(open_engine(device, Artifact(folder), Options()))) as engine:
             slot, times = engine.strategy_register(strategy).slot, [0.0]
             for used in (None, slot):
-                generations = [Generation(1500 // lanes, sampling, lane, namespace=str(used)) for lane in range(lanes)]
-                engine.schedule([Job(lane, [1, 2, 3], each) for lane, each in enumerate(generations)], used)
+                generations = [
+                    Generation(tokens // lanes, sampling, lane, namespace=str(used)) for lane in range(lanes)
+                ]
+                engine.schedule([Job(lane, prompt, each) for lane, each in enumerate(generations)], used)
                 times.append(device.now)
         plain, drafted = np.diff(times)
         return plain / drafted
@@ -82,6 +85,11 @@ def test_a_cheap_drafter_that_agrees_pays(gain, folder, own):
 def test_a_draft_model_with_a_shorter_context_drafts_as_far_as_that(gain, tmp_path):
     shorter = Artifact(save_tiny_model(tmp_path, max_position_embeddings=750))
     assert 1.3 < gain(Strategy("draft_model", shorter), Sampling(), (1, 0.02), (0.1, 0.002)) < 2.1
+
+
+def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_reply(gain, folder):
+    strategy, prices = Strategy("draft_model", Artifact(folder)), ((1, 0.02), (0.1, 0.02))
+    assert gain(strategy, Sampling(), *prices, prompt=random_tokens(1800), tokens=30) > 0.97
 
 
 def test_a_drafter_as_slow_as_the_model_costs_under_three_percent(gain):

@@ -11,6 +11,8 @@ from .guess import Guess, Odds
 from .lookup import look_up, spell
 
 MOST_DRAFTS = 11
+_SHORT_PROMPT, _ROWS_PER_TOKEN = 512, 6
+"""A draft model reads a short prompt at once. A drafted token saves about the time to read this many rows."""
 
 
 @dataclass(slots=True, eq=False)
@@ -100,8 +102,8 @@ class Speculator:
                 return
             if not reached:
                 behind = [chain for chain in chains if chain.known + chain.limit - drafter.position(chain.lane) > share]
-                if behind:
-                    drafter.catch_up(behind[0].lane)
+                if lane := next((chain.lane for chain in behind if _repays(drafter, chain.lane)), None):
+                    drafter.catch_up(lane)
                 if not (chains := [chain for chain in chains if chain not in behind]):
                     return
             began = perf_counter()
@@ -111,3 +113,9 @@ class Speculator:
             for chain, guess, chance in zip(chains, guesses, chances, strict=True):
                 reached[chain.lane] = chain.known + len(chain.drafts)
                 chain.offer(guess, chance, bar)
+
+
+def _repays(drafter: Drafter, lane: Lane) -> bool:
+    """Whether catching up should pay for itself, if the reply goes on for as long again as it has."""
+    ahead = min(len(lane.tokens) - lane.reply_start, lane.end - len(lane.tokens))
+    return lane.position - drafter.position(lane) <= _SHORT_PROMPT + _ROWS_PER_TOKEN * ahead
