@@ -20,6 +20,7 @@ from runtime_host.spec import (
     StateError,
     available_bytes,
     hookimpl,
+    taints_within,
 )
 
 from . import snapshots
@@ -209,7 +210,7 @@ class Keeper:
 
     def _best(self, tokens: Sequence[int], namespace: str, precision: Encoding) -> tuple[Scope, Found]:
         """Of equal matches, the least tainted."""
-        scopes = [Scope(namespace, taint) for taint in ENCODINGS[: ENCODINGS.index(precision) + 1]]
+        scopes = [Scope(namespace, taint) for taint in taints_within(precision)]
         return max(((scope, self._spaces.find(tokens, scope)) for scope in scopes), key=lambda each: each[1].length)
 
     def _share(self, tokens: Sequence[int], scope: Scope, found: Found) -> State:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from runtime_host.spec import ENCODINGS, PlanRefused, Refusal, TickPlan, pages_for
+from runtime_host.spec import PlanRefused, Refusal, TickPlan, pages_for, taints_within
 
 from .lane import Lane, Lease
 from .programs import Programs
@@ -19,7 +19,7 @@ def check_means(
         if need := programs.problem(admit.generation):
             raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"lane {admit.lane} needs {need}")
         state = None if admit.seed is None else leases[admit.seed].state
-        if state and ENCODINGS.index(state.scope.taint) > ENCODINGS.index(admit.generation.cache_precision):
+        if state and state.scope.taint not in taints_within(admit.generation.cache_precision):
             raise PlanRefused(Refusal.STALE_SEED, f"seed {admit.seed} is tainted by rounding to {state.scope.taint}")
         vacancies -= not state
         needed += pages_for(len(admit.tokens)) - pages_for(state.position if state else 0)

@@ -4,7 +4,7 @@ from collections.abc import Generator, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from runtime_host.spec import ENCODINGS, Engine, Generation, Held, OpState, Seed, StateError
+from runtime_host.spec import Engine, Generation, Held, OpState, Seed, StateError, taints_within
 
 ARRIVAL_BYTES = 32 << 20
 """How much state is brought in before each tick: some milliseconds' worth, where prefill would take a whole tick."""
@@ -47,7 +47,7 @@ def run_op(engine: Engine, op: int, pace: int) -> Generator[None, None, bytes | 
 
 def hold(engine: Engine, tokens: Sequence[int], generation: Generation) -> Held | None:
     """A complete sequence of just these tokens, if the cache has one that the generation accepts."""
-    for taint in ENCODINGS[: ENCODINGS.index(generation.cache_precision) + 1]:
+    for taint in taints_within(generation.cache_precision):
         with suppress(StateError):
             held = engine.sequence_create(tokens, generation.namespace, taint)
             if held.complete and held.length == len(tokens):

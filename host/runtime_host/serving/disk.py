@@ -16,7 +16,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from runtime_host.scheduler import ARRIVAL_BYTES, Move, hold, run_op
-from runtime_host.spec import ENCODINGS, Encoding, Engine, Generation, Obstacle, StateError
+from runtime_host.spec import Encoding, Engine, Generation, Obstacle, StateError, taints_within
 
 from .shelf import Shelf
 
@@ -93,7 +93,7 @@ class DiskTier:
             self._resting_until = 0 if idle else began + _REST * min(time.perf_counter() - began, 0.05)
 
     def fetch(self, tokens: Sequence[int], generation: Generation, cached: int) -> Move | None:
-        encodings = ENCODINGS[: ENCODINGS.index(generation.cache_precision) + 1]
+        encodings = taints_within(generation.cache_precision)
         chains = {encoding: self._longest(tokens, generation.namespace, encoding, cached) for encoding in encodings}
         encoding, chain = max(chains.items(), key=lambda item: item[1][-1].end if item[1] else 0)
         if not chain or chain[-1].end < cached + self._info.page_tokens:

@@ -13,7 +13,7 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from runtime_host.spec.cache import data_folder
+from runtime_host.spec import data_folder
 
 FAULTS = (OSError, sqlite3.Error, InvalidTag)
 _NONCE_BYTES = 12

@@ -44,7 +44,17 @@ from .sampling import (
     noise_stream,
 )
 from .sequences import SPARE_SEQUENCES, Held, Obstacle, OpState, OpStatus, Seed, StateError, StateHooks
-from .state import ENCODINGS, PAGE_TOKENS, Encoding, KVFormat, KVSpace, RecurrentSpace, StateSpace, pages_for
+from .state import (
+    ENCODINGS,
+    PAGE_TOKENS,
+    Encoding,
+    KVFormat,
+    KVSpace,
+    RecurrentSpace,
+    StateSpace,
+    pages_for,
+    taints_within,
+)
 from .strategy import Certificate, Exactness, Strategy
 from .variants import Adapter, Probe, Steering, VariantHooks
 from .weights import BLOCK, BLOCKS, FLOAT_TYPES, Floats, Format, Ints, Weight, decode, encode
@@ -176,5 +186,6 @@ __all__ = [
     "pages_for",
     "progress",
     "repeat",
+    "taints_within",
     "write_whole",
 ]

@@ -17,6 +17,11 @@ ENCODINGS: tuple[Encoding, ...] = get_args(Encoding)
 """From the most exact to the least."""
 
 
+def taints_within(precision: Encoding) -> tuple[Encoding, ...]:
+    """Those that a request for this precision accepts, the most exact first."""
+    return ENCODINGS[: ENCODINGS.index(precision) + 1]
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
