@@ -4,7 +4,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: serve test lint
+.PHONY: serve test test-install lint
 
 # For example: make serve MODEL=path/to/folder ARGS="--port 8080"
 serve: .venv/installed
@@ -12,6 +12,10 @@ serve: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+# Builds the sdist and the wheel, and installs them as users do. It downloads packages.
+test-install: .venv/installed-dev
+	$(BIN)/pytest -m install tests/install $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

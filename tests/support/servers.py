@@ -22,8 +22,8 @@ PATIENCE = 120
 """Seconds after which a wait counts as a hang."""
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+def eventually(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
