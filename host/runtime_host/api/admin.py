@@ -7,7 +7,8 @@ from pydantic import Field
 from runtime_host.chat import Catalogue, Checked, Model, RequestError
 from runtime_host.spec import LoadError, Unsupported
 
-from .http import Json, find_model, json_response, read_body
+from .holding import hold_model
+from .http import Json, json_response, read_body
 
 router = APIRouter(prefix="/admin")
 
@@ -26,7 +27,7 @@ async def list_adapters(http: HttpRequest) -> Response:
 @router.post("/adapters")
 async def load_adapter(http: HttpRequest) -> Response:
     body, models = await read_body(http), http.app.state.models
-    new, (_, base) = NewAdapter.parse(body), find_model(http, body.get("model"))
+    new, (_, base) = NewAdapter.parse(body), await hold_model(http, body.get("model"))
     if base.adapter:
         raise RequestError("An adapter goes on a base model, not on another adapter.", "model")
     if new.name in models:
@@ -40,7 +41,7 @@ async def load_adapter(http: HttpRequest) -> Response:
 
 @router.delete("/adapters/{name:path}")
 async def unload_adapter(http: HttpRequest, name: str) -> Response:
-    _, model = find_model(http, name)
+    _, model = await hold_model(http, name)
     if not model.adapter:
         raise RequestError(f"{name} is not an adapter.", "name")
     await http.app.state.models.unload_adapter(name)

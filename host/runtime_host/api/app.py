@@ -12,6 +12,7 @@ from runtime_host.serving import Unavailable
 
 from . import admin, decisions, messages, openai, receipts, responses, utilities
 from .guards import Access, Guard
+from .holding import Holding
 from .http import error_response
 
 
@@ -24,6 +25,7 @@ def create_app(models: Catalogue, access: Access, clerk: receipts.Clerk) -> Fast
             Middleware(Guard, access.check_source),
             *([cors] if access.origins else []),
             Middleware(Guard, access.check_key),
+            Middleware(Holding),
         ],
         exception_handlers=dict.fromkeys((RequestError, Unavailable, HTTPException), error_response),
     )

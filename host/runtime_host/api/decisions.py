@@ -16,7 +16,8 @@ from runtime_host.chat.decisions import Closed, Decision
 from runtime_host.serving import Unavailable
 
 from . import receipts
-from .http import Json, find_model, json_response, read_body
+from .holding import hold_model
+from .http import Json, json_response, read_body
 from .openai_replies import usage_json
 from .streaming import while_connected
 
@@ -47,7 +48,7 @@ class Envelope(Closed):
 @router.post("")
 async def decide(http: HttpRequest) -> Response:
     began, body = time.monotonic(), await read_body(http, MOST_BODY_BYTES)
-    name, model = find_model(http, body.get("model"))
+    name, model = await hold_model(http, body.get("model"))
     if model.locked:
         raise RequestError("A model under a lock scores no decisions.", "model", "inference_parameter_conflict")
     bare = {} if body.get("input") else {field: body.get(field) for field in Decision.model_fields}

@@ -1,4 +1,4 @@
-"""What every route shares: reading a body, finding its model, and answering in JSON."""
+"""What every route shares: reading a body, and answering in JSON."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from runtime_host.chat import Model, RequestError
+from runtime_host.chat import RequestError
 from runtime_host.serving import Unavailable
 
 MOST_BODY_BYTES = 8 * 2**20
@@ -51,19 +51,6 @@ async def read_body(http: HttpRequest, most: int = MOST_BODY_BYTES) -> Json:
         raise RequestError("The body should be a JSON object.", code="invalid_json")
     http.state.body = data
     return body
-
-
-def find_model(http: HttpRequest, name: object) -> tuple[str, Model]:
-    """A name is only ever a key among the served models. It may be left out where there is one base model."""
-    models: Mapping[str, Model] = http.app.state.models
-    if name is None and len({model.worker for model in models.values()}) == 1:
-        name = next(iter(models))
-    served = f"This server has: {', '.join(models)}."
-    if not isinstance(name, str):
-        raise RequestError(f"Give the model's name as a string. {served}", "model")
-    if name not in models:
-        raise RequestError(f"The model {name[:200]!r} is not served. {served}", "model", "model_not_found", 404)
-    return name, models[name]
 
 
 def error_body(error: Exception) -> Json:

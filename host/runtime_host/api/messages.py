@@ -11,7 +11,8 @@ from fastapi import Request as HttpRequest
 from runtime_host.chat import Model, RequestError
 
 from . import receipts
-from .http import MESSAGES_PATH, find_model, json_response, read_body
+from .holding import hold_model
+from .http import MESSAGES_PATH, json_response, read_body
 from .messages_replies import MessageNarrator
 from .messages_requests import MessagesBody, messages_request
 from .translating import renamed
@@ -22,7 +23,7 @@ router = APIRouter(prefix=MESSAGES_PATH)
 @router.post("")
 async def create_message(http: HttpRequest) -> Response:
     body = await read_body(http)
-    name, model = find_model(http, body.get("model"))
+    name, model = await hold_model(http, body.get("model"))
     fields = MessagesBody.parse(body)
     request, names = messages_request(body, fields)
     narrator = MessageNarrator(name, fields)
@@ -34,7 +35,7 @@ async def create_message(http: HttpRequest) -> Response:
 @router.post("/count_tokens")
 async def count_tokens(http: HttpRequest) -> Response:
     body = await read_body(http)
-    _, model = find_model(http, body.get("model"))
+    _, model = await hold_model(http, body.get("model"))
     request, names = messages_request(body, MessagesBody.parse(body))
     with renamed(names), _hosted_wording(model):
         tokens = await asyncio.to_thread(model.tokenize_chat, request)

@@ -12,7 +12,8 @@ from runtime_host.chat import Model, Request, Stream
 from runtime_host.serving import Unavailable
 
 from . import receipts
-from .http import Json, dumps, error_body, find_model, json_response, read_body
+from .holding import hold_model
+from .http import Json, dumps, error_body, json_response, read_body
 from .openai_replies import CHAT, COMPLETION, Shape, usage_json
 from .openai_requests import Delivery, chat_request, completion_request
 from .streaming import EventResponse, while_connected
@@ -37,7 +38,7 @@ async def list_models(http: HttpRequest) -> Response:
 
 @router.get("/models/{name:path}")
 async def show_model(http: HttpRequest, name: str) -> Response:
-    return json_response(_card(http, *find_model(http, name)))
+    return json_response(_card(http, *await hold_model(http, name)))
 
 
 def _card(http: HttpRequest, name: str, model: Model) -> Json:
@@ -52,7 +53,7 @@ def _card(http: HttpRequest, name: str, model: Model) -> Json:
 
 async def _answer(http: HttpRequest, parse: Callable[[Json], Request], shape: Shape) -> Response:
     body = await read_body(http)
-    name, model = find_model(http, body.get("model"))
+    name, model = await hold_model(http, body.get("model"))
     delivery = Delivery.parse(body)
     reply_id = f"{shape.id_prefix}-{secrets.token_hex(12)}"
     stream = await receipts.start(http, reply_id, model, parse(body))

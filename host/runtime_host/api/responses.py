@@ -4,7 +4,8 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
 from . import receipts
-from .http import find_model, read_body
+from .holding import hold_model
+from .http import read_body
 from .responses_replies import ResponseNarrator
 from .responses_requests import ResponsesBody, responses_request
 from .responses_tools import Toolbox
@@ -16,7 +17,7 @@ router = APIRouter(prefix="/v1/responses")
 @router.post("")
 async def create_response(http: HttpRequest) -> Response:
     body = await read_body(http)
-    name, model = find_model(http, body.get("model"))
+    name, model = await hold_model(http, body.get("model"))
     fields = ResponsesBody.parse(body)
     toolbox = Toolbox(fields.tools, fields.tool_choice)
     request, names = responses_request(body, fields, toolbox)

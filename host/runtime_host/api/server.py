@@ -8,12 +8,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
+from fastapi import FastAPI
 
 from runtime_host.chat import Catalogue
-
-from .app import create_app
-from .guards import Access
-from .receipts import Clerk
 
 GRACE_SECONDS = 2
 KEEP_ALIVE_SECONDS = 75
@@ -29,7 +26,7 @@ class Server(uvicorn.Server):
         self, config: uvicorn.Config, models: Catalogue, prepare: Prepare, on_ready: Callable[[], None]
     ) -> None:
         super().__init__(config)
-        self._workers = {model.worker for model in models.values()}
+        self._models = models
         self._prepare, self._on_ready = prepare, on_ready
         self._stop = asyncio.Event()
 
@@ -40,8 +37,6 @@ class Server(uvicorn.Server):
         yield
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        for worker in self._workers:
-            await worker.connect()
         await self._prepare()
         await super().startup(sockets)
 
@@ -49,21 +44,14 @@ class Server(uvicorn.Server):
         gc.freeze()
         self._on_ready()
         await self._stop.wait()
-        for worker in self._workers:
-            worker.disconnect()
+        for model in self._models.loaded().values():
+            model.worker.disconnect()
 
 
-def serve(
-    models: Catalogue,
-    access: Access,
-    clerk: Clerk,
-    listener: socket.socket,
-    prepare: Prepare,
-    on_ready: Callable[[], None],
-) -> None:
-    """`prepare` runs once the workers can be called, and before any request."""
+def serve(app: FastAPI, listener: socket.socket, prepare: Prepare, on_ready: Callable[[], None]) -> None:
+    """`prepare` runs on the event loop, before any request."""
     config = uvicorn.Config(
-        create_app(models, access, clerk),
+        app,
         loop="uvloop",
         http="httptools",
         ws="none",
@@ -74,4 +62,4 @@ def serve(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=GRACE_SECONDS,
     )
-    Server(config, models, prepare, on_ready).run([listener])
+    Server(config, app.state.models, prepare, on_ready).run([listener])

@@ -10,7 +10,8 @@ from fastapi import Request as HttpRequest
 from runtime_host.chat import Checked, Detokenizer, RequestError, TokenIds
 from runtime_host.serving import Unavailable
 
-from .http import find_model, json_response, read_body
+from .holding import hold_model
+from .http import json_response, read_body
 from .openai_requests import chat_request
 
 router = APIRouter()
@@ -37,7 +38,7 @@ async def health(http: HttpRequest) -> Response:
 @router.post("/tokenize")
 async def tokenize(http: HttpRequest) -> Response:
     body = await read_body(http)
-    _, model = find_model(http, body.get("model"))
+    _, model = await hold_model(http, body.get("model"))
     if body.get("messages") is None:
         text = Text.parse(body)
         tokens = await asyncio.to_thread(model.vocabulary.encode, text.prompt, text.add_special_tokens)
@@ -55,7 +56,7 @@ async def tokenize(http: HttpRequest) -> Response:
 @router.post("/detokenize")
 async def detokenize(http: HttpRequest) -> Response:
     body = await read_body(http)
-    _, model = find_model(http, body.get("model"))
+    _, model = await hold_model(http, body.get("model"))
     tokens = Tokens.parse(body).tokens
     model.check_tokens(tokens, "tokens")
     detokenizer = Detokenizer(model.vocabulary, show_special=True)

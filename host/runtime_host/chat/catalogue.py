@@ -8,6 +8,7 @@ from pathlib import Path
 from runtime_host.routing.resolve import resolve_adapter
 from runtime_host.spec import LoadError
 
+from .checked import RequestError
 from .model import Model
 
 RESERVED = ("inherit", "off")
@@ -15,6 +16,21 @@ RESERVED = ("inherit", "off")
 
 class Catalogue(dict[str, Model]):
     """An adapter is served as a copy of its base Model, which shares the worker."""
+
+    def loaded(self) -> dict[str, Model]:
+        """The base models that are in memory now, each once. Do not keep them: they come and go."""
+        return {model.worker.model: model for model in self.values() if not model.adapter}
+
+    def served_name(self, name: object) -> str:
+        """A name is only ever a key among the served models. It may be left out where there is one base model."""
+        if name is None and len({model.worker for model in self.values()}) == 1:
+            name = next(iter(self))
+        served = f"This server has: {', '.join(self)}."
+        if not isinstance(name, str):
+            raise RequestError(f"Give the model's name as a string. {served}", "model")
+        if name not in self:
+            raise RequestError(f"The model {name[:200]!r} is not served. {served}", "model", "model_not_found", 404)
+        return name
 
     async def extend(self, base: Model, adapters: Mapping[str, str], profiles: Mapping[str, Path]) -> None:
         if profiles:
