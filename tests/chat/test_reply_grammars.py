@@ -157,11 +157,33 @@ def test_odd_schemas_do_not_fail_a_loose_tool(families):
         ("hermes", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("xml", {"type": "string", "format": "date"}, "format"),
         ("quoted", {"type": "object", "patternProperties": {"^a": {"type": "null"}}}, "patternProperties"),
+        ("quoted", {"enum": [[], [1]], "minItems": 1}, "minItems"),
+        ("xml", {"$id": "a", "$ref": "#/$defs/b", "$defs": {"b": {"type": "null"}}}, "ref"),
     ],
 )
 def test_a_strict_tool_is_enforced_or_refused_by_keyword(families, name, schema, keyword):
     with pytest.raises(RequestError, match=f"lookup.*{keyword}"):
         families(name).grammar(tools=[{"name": "lookup", "strict": True, "parameters": {"properties": {"a": schema}}}])
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml", "quoted"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "pattern": "(^a$)|(^b$)"}, "b", "xbx"),
+        ({"type": "string", "pattern": "(?i)^ab"}, "ABc", "cab"),
+        ({"type": "string", "pattern": "a$|b$"}, "xa", "ax"),
+        ({"type": "string", "pattern": "^\\d\\$"}, "5$ each", "5"),
+        ({"type": "string", "pattern": "[^a$]"}, "aba", "aa"),
+        ({"enum": ["a", "bb"], "minLength": 2}, "bb", "a"),
+        ({"enum": [1, 5, "x"], "minimum": 3}, 5, 1),
+    ],
+    ids=str,
+)
+def test_every_notation_keeps_anchors_and_the_limits_beside_an_enum(families, name, schema, good, bad):
+    family, tools = families(name), [{"name": "f", "strict": True, "parameters": {"properties": {"a": schema}}}]
+    verdicts = [accepts(family, family.reply(("f", {"a": value}), tools=tools), tools=tools) for value in (good, bad)]
+    assert verdicts == [True, False]
 
 
 def test_a_strict_tool_must_take_an_object(families):

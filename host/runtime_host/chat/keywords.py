@@ -192,20 +192,28 @@ class Rewrite:
         own = str(self._root.get("$id", self._root.get("id"))).removesuffix("#")
         if document not in ("", own) or pointer[:1] not in ("", "/"):
             raise Unenforceable(place, "only JSON pointers within the schema are followed")
-        steps = tuple(step.replace("~1", "/").replace("~0", "~") for step in unquote(pointer).split("/")[1:])
+        steps = steps_of(pointer)
         for length in range(0 if document else len(place[0]), -1, -1):
             base = place[0][:length]
-            name = scope.get("$id") if isinstance(scope := self._at(base), dict) else None
+            name = scope.get("$id") if isinstance(scope := follow(self._root, base), dict) else None
             if not base or (isinstance(name, str) and not name.startswith("#")):
-                with suppress(LookupError, TypeError, ValueError):
-                    return self._at(base + steps), base + steps
+                with suppress(LookupError):
+                    return follow(self._root, base + steps), base + steps
         raise Unenforceable(place, f"there is nothing at {reference}")
 
-    def _at(self, path: Path) -> Any:
-        node = self._root
+
+def steps_of(pointer: str) -> Path:
+    return tuple(step.replace("~1", "/").replace("~0", "~") for step in unquote(pointer).split("/")[1:])
+
+
+def follow(node: Any, path: Path) -> Any:
+    """Raises LookupError."""
+    try:
         for step in path:
             node = node[int(step) if isinstance(node, list) else step]
-        return node
+    except (TypeError, ValueError) as error:
+        raise LookupError(path) from error
+    return node
 
 
 def _refers(schema: Any) -> bool:

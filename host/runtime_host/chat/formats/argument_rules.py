@@ -1,22 +1,22 @@
 """Hold a call's arguments to its tool's schema, in each notation."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..checked import RequestError
+from ..keywords import KEYWORDS, Schema
 from ..request import Tool
 from ..schemas import choice_rule, json_rule, literal, regex_rule
 from .catalogue import END_PARAMETER, PARAMETER, QUOTE, Calls, Notation
 from .lark import ANY, Lark, either
-from .shapes import NOTES, Schema, alternatives, arguments_schema, constants, kinds, member, part, standalone
+from .shapes import NOTES, alternatives, arguments_schema, constants, kinds, kinds_of, member, part, standalone
 
-UNENFORCED = {
-    *("allOf", "not", "if", "format", "prefixItems", "contains", "uniqueItems", "unevaluatedItems", "propertyNames"),
-    *("patternProperties", "minProperties", "maxProperties", "unevaluatedProperties"),
-    *("dependencies", "dependentRequired", "dependentSchemas"),
-}
-"""Keywords that we enforce only in JSON text."""
+UNENFORCED = {"$ref", "allOf", "format", "prefixItems", "patternProperties", "minProperties", "maxProperties"}
+"""Keywords that we enforce only in JSON text. A `$ref` is left only if it could not be followed."""
+REGEX_WORD = re.compile(r"\\.|\[(?:\\.|[^\]])+\]|.", re.DOTALL)
+ANCHORS = {"^", r"\A"}, {"$", r"\z"}
 WORDS = {True: '("true" | "True")', False: '("false" | "False")', None: '("null" | "None")'}
 BARE_KEY = r"/[^:,{}\[\]<>\x00-\x20]{1,256}/"
 
@@ -52,7 +52,7 @@ class _Rules:
             raise RequestError(f"{keyword} cannot be enforced in this model's format of calls. Leave it or strict out.")
 
     def check(self, schema: Schema) -> None:
-        self.refuse(keyword for keyword in UNENFORCED & schema.keys() if schema[keyword] is not False)
+        self.refuse(UNENFORCED & schema.keys())
 
     def json(self, schema: Schema, kind: str) -> str:
         if kind == "null":
@@ -63,15 +63,15 @@ class _Rules:
 
     def letters(self, schema: Schema) -> str:
         """A terminal for what a string may hold."""
-        if choices := [value for value in constants(schema) if isinstance(value, str)]:
-            return f"({choice_rule(choices, 'tools')})"
         self.check(schema)
-        limits = []
+        choices = [value for value in constants(schema) if isinstance(value, str)]
+        limits = [choice_rule(choices, "tools")] if choices else []
         if self.strict and schema.keys() & {"minLength", "maxLength"}:
             limits.append(f"/(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/")
         if self.strict and (pattern := part(schema, "pattern", str)):
-            before, after = ("" if anchored else ANY for anchored in (pattern[0] == "^", pattern[-1] == "$"))
-            limits.append(f"({before} {regex_rule(pattern.removeprefix('^').removesuffix('$'), 'tools')} {after})")
+            # An anchor in any one branch closes that side for all, which can only allow less.
+            before, after = (ANY if side.isdisjoint(REGEX_WORD.findall(pattern)) else "" for side in ANCHORS)
+            limits.append(f"({before} {regex_rule(pattern, 'tools')} {after})")
         return f"({' & '.join(limits)})" if limits else ANY
 
     def members(self, schema: Schema, entry: Callable[[str, object], str], keys: Callable[..., list[str]]) -> list[str]:
@@ -136,13 +136,14 @@ class _Quoted(_Rules):
         return self._values[key]
 
     def _option(self, schema: Schema) -> str:
-        if values := constants(schema):
-            return either(map(self._constant, values))
         return either(self._kind(schema, kind) for kind in sorted(kinds(schema)))
 
     def _kind(self, schema: Schema, kind: str) -> str:
         if kind == "string":
             return f"{self.lark.text(QUOTE)} {self.lark.through(QUOTE, self.letters(schema))}"
+        if kind in ("array", "object") and (values := [each for each in constants(schema) if kind in kinds_of(each)]):
+            self.refuse((schema.keys() & KEYWORDS) - {"type", "const", "enum"})
+            return either(map(self._constant, values))
         if kind == "array":
             return self._array(schema)
         if kind == "object":

@@ -6,10 +6,11 @@ from contextlib import suppress
 import regex
 from pydantic_core import from_json
 
+from ..keywords import Schema
 from .catalogue import END_FUNCTION, END_PARAMETER, PARAMETER, QUOTE, SPACE, Calls, Notation, exactly, loosely
 from .markers import Markers
 from .reader import Reader, Reading, Sink
-from .shapes import ANY_KIND, Schema, alternatives, kinds, kinds_of, member
+from .shapes import ANY_KIND, alternatives, kinds, kinds_of, member
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 """Templates print these, so models have learnt them."""

@@ -1,9 +1,10 @@
 """What a tool's JSON schema says of its values. The schema may be malformed anywhere."""
 
 import json
+from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
 
+from ..keywords import Schema, follow, steps_of
 from ..request import Tool
 
 KINDS = {
@@ -19,8 +20,6 @@ ANY_KIND = frozenset(KINDS.values())
 NOTES = {"title", "description", "default", "examples", "$defs", "definitions"}
 WIDENING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties", "additionalProperties"}
 """Keywords that may admit, or need, properties besides the declared ones."""
-
-Schema = dict[str, Any]
 
 
 def part(schema: object, keyword: str, kind: type) -> Any:
@@ -40,12 +39,9 @@ def arguments_schema(tool: Tool) -> Schema:
 
 def target(reference: str, root: Schema) -> object:
     """What a `$ref` names, or None if it is not a path in `root`."""
-    base, *path = unquote(reference).split("/")
-    node: object = root if base == "#" else None
-    for step in path:
-        entries = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
-        node = entries.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(entries, dict) else None
-    return node
+    with suppress(LookupError):
+        return follow(root, steps_of(reference[1:])) if reference[:2] in ("#", "#/") else None
+    return None
 
 
 def alternatives(schema: object, root: Schema) -> list[Schema]:
@@ -58,8 +54,8 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
             continue
         own = dict(node) if isinstance(node, dict) else {}
         seen.add(id(node))
-        if reference := part(own, "$ref", str):
-            keyword, inner = "$ref", [target(reference, root)]
+        if (referred := target(part(own, "$ref", str), root)) is not None:
+            keyword, inner = "$ref", [referred]
         else:
             keyword = next((union for union in ("anyOf", "oneOf") if part(own, union, list)), "allOf")
             inner = part(own, keyword, list)
