@@ -96,7 +96,7 @@ def test_a_refused_plan_changes_nothing(engine, refusal, lists):
     with pytest.raises(PlanRefused) as refused:  # The parts that are valid must not run either.
         engine.run(**{"retires": [Retire(FINISHED)], "decodes": [Decode(DECODING)], **lists})
 
-    assert refused.value.refusal == refusal
+    assert refused.value.cause == refusal
     assert engine.memory() == memory
     emits = engine.run(retires=[Retire(FINISHED)], prefills=[Prefill(PREFILLING, 10, 60)], decodes=[Decode(DECODING)])
     assert {emit.lane: emit.tokens for emit in emits} == {DECODING: expected[1:2], PREFILLING: expected[:1]}
@@ -131,8 +131,9 @@ def test_a_seed_is_used_once_and_only_for_its_own_prefix(engine):
     seed = engine.seed_acquire(PROMPT[:40], "", "lossless")
     assert seed.length == 40
     for wrong in (admit([5, *PROMPT]), admit(PROMPT[:40]), admit(generation=Generation(1, namespace="other"))):
-        with pytest.raises(PlanRefused, match="stale_seed"):
+        with pytest.raises(PlanRefused) as refused:
             engine.run(admits=[wrong["admits"][0]._replace(seed=seed.handle)])
+        assert refused.value.cause == Refusal.STALE_SEED
     with pytest.raises(PlanRefused, match="whose logits"):
         engine.run(**admit(seed=seed.handle, score_from=40))
     engine.run(**admit(seed=seed.handle))

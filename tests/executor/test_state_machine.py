@@ -88,7 +88,7 @@ class Machine(RuleBasedStateMachine):
         try:
             emits = self.engine.run(**lists)
         except PlanRefused as refused:
-            assert refused.refusal in (Refusal.NEEDS_REPLAN, Refusal.BUDGET, Refusal.STALE_SEED)
+            assert refused.cause in (Refusal.NEEDS_REPLAN, Refusal.BUDGET, Refusal.STALE_SEED)
             return False
         for emit in emits:
             prompt, reply = self.lanes[emit.lane]
@@ -218,7 +218,7 @@ class Machine(RuleBasedStateMachine):
                 self.ops.remove(entry)
                 self.seen[hook, status.state] += 1
                 assert (status.state == OpState.FAILED) == bool(status.error)
-                assert hook == "space_restore" or not status.error or status.error.obstacle == Obstacle.NO_ROOM
+                assert hook == "space_restore" or not status.error or status.error.cause == Obstacle.NO_ROOM
             if status.snapshot:
                 assert len(status.snapshot) == size
                 self.snapshots.append(status.snapshot)

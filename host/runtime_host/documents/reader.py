@@ -1,8 +1,6 @@
 """The one way that a document is read and written. Whatever is wrong comes back as a file, a place and a cause."""
 
 import json
-import os
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
-from runtime_host.spec import LoadError
+from runtime_host.spec import LoadError, write_whole
 
 MOST_BYTES = 32 * 2**20
 CAUSES = {
@@ -130,16 +128,14 @@ def json_bytes(data: Json) -> bytes:
 
 
 def write_json(file: Path, data: Json) -> None:
-    """Replace the file whole or not at all. A link is replaced, never written through: the hub's blobs are shared."""
+    """A file that is there keeps its permissions. A link is not written through, since the hub's blobs are shared."""
     try:
-        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-            draft = Path(folder, file.name)
-            draft.write_bytes(json_bytes(data))
-            if file.exists():
-                draft.chmod(file.stat().st_mode)
-            draft.replace(file)
+        mode = file.stat().st_mode if file.exists() else None
+        write_whole(file, json_bytes(data), mode=mode or 0o666)
+        if mode:
+            file.chmod(mode)  # The umask may have narrowed them.
     except OSError as error:
-        raise DocumentError(file, [Problem("", f"cannot be written: {os.strerror(error.errno or 0)}")]) from error
+        raise DocumentError(file, [Problem("", f"cannot be written: {error.strerror}")]) from error
 
 
 def shown(value: object) -> str:

@@ -8,15 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime_host.spec import Graph, Op, Weight
+from runtime_host.spec import Graph, Op, Weight, source_digest
 
 
 def host_digest() -> str:
     """Of what the host adds to any Device's arithmetic: Graphs and their rewrites, the quantiser and the draw."""
     host = Path(__file__).parents[1]
     patterns = "spec/*.py", "models/**/*.py", "executor/lowering.py", "executor/programs.py", "executor/sampling.py"
-    sources = (source.read_bytes() for pattern in patterns for source in sorted(host.glob(pattern)))
-    return hashlib.sha256(b"".join([version("gguf").encode(), *sources])).hexdigest()[:8]
+    return source_digest(host, *patterns, besides=version("gguf"))[:8]
 
 
 def graph_digest(graph: Graph) -> str:

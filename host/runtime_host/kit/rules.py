@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from runtime_host.spec import Obstacle, PlanRefused, Refusal, StateError
+from runtime_host.spec import Declined, Obstacle, Refusal
 
 if TYPE_CHECKING:
     from .subject import Subject
@@ -62,7 +62,7 @@ def expect_equal(found: object, wanted: object, what: str) -> None:
 def refused(cause: Refusal | Obstacle, what: str) -> Iterator[None]:
     try:
         yield
-    except (PlanRefused, StateError) as error:
-        expect_equal(error.args[0], cause, f"the refusal of {what}")
+    except Declined as error:
+        expect_equal(error.cause, cause, f"the refusal of {what}")
     else:
         raise Breach(f"{what} was accepted, not refused with {cause}")

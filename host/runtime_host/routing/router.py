@@ -247,8 +247,7 @@ def open_gate(site: Site, target: Target, again: bool = False) -> Gate:
 def opaque_record(backend: str, arithmetic_id: str = "unknown") -> Record:
     record = Record.of(backend, None, arithmetic_id)
     if not record.checks:
-        record.checks["Engine"] = Check(status="skipped", report=OPAQUE)
-        record.save()
+        record.add({"Engine": Check(status="skipped", report=OPAQUE)})
     return record
 
 

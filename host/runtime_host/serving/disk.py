@@ -158,7 +158,7 @@ class DiskTier:
                             read = 0
                             yield
             except StateError as error:
-                if error.obstacle != Obstacle.NO_ROOM:
+                if error.cause != Obstacle.NO_ROOM:
                     log.warning("A saved prefix is discarded, and will be computed again. %s", error)
                     self._shelf.discard(piece.name)
             else:

@@ -54,7 +54,7 @@ class Shelf:
     def _write(self, name: str, content: bytes) -> bool:
         try:
             self._make_room(len(content))
-            write_whole(self.folder / name, content)
+            write_whole(self.folder / name, content, optional=True)
             self._sizes[name], self._seen = len(content), self.folder.stat().st_mtime_ns
             return True
         except OSError as error:

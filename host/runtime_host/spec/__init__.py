@@ -4,11 +4,11 @@ from .adapters import Adapt
 from .artifact import GRAPH_CLASSES, Artifact
 from .backend import SPEC_VERSION, Backend, DeviceBackend, EngineBackend, Options, Plugin, Target
 from .bars import progress
-from .cache import cache_folder, cache_load, cache_save, data_folder, write_whole
+from .cache import cache_folder, cache_load, cache_save, data_folder, source_digest, write_whole
 from .core import CORE, Attend, Embed, Graph, Input, Linear, Map, Op, Operand, Pick, Reduce, Scan, Store, Take
 from .device import Batch, Device, Extent, Habits, Overlapping, Program, Result, Segment, habits_of
 from .engine import SEED_LEASE_TICKS, Capability, Engine, EngineInfo, GrammarError, Memory
-from .errors import HostError, LoadError, PlanRefused, Refusal, Unsupported
+from .errors import Declined, HostError, LoadError, PlanRefused, Refusal, Unsupported
 from .experts import Experts, Route
 from .hooks import PROJECT, hookimpl
 from .kv_codecs import CODED_FORMATS, Codec, Codecs
@@ -95,6 +95,7 @@ __all__ = [
     "Certificate",
     "Codec",
     "Codecs",
+    "Declined",
     "Decode",
     "Device",
     "DeviceBackend",
@@ -186,6 +187,7 @@ __all__ = [
     "pages_for",
     "progress",
     "repeat",
+    "source_digest",
     "taints_within",
     "write_whole",
 ]

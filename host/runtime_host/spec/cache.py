@@ -7,7 +7,6 @@ One that is damaged or of another version counts as absent, and a cache that can
 import errno
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,7 +19,6 @@ import xxhash
 _TAG = b"RHCACHE1"
 _HEADER = len(_TAG) + xxhash.xxh3_128().digest_size
 _SPARE_BYTES = 2 << 30
-"""The cache never takes the last of a disk."""
 _UNUSED_SECONDS = 30 * 24 * 3600
 
 
@@ -56,20 +54,29 @@ def cache_save(kind: str, key: str, content: bytes | memoryview) -> None:
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         _prune(path.parent)
-        write_whole(path, _TAG, xxhash.xxh3_128_digest(content), content)
+        write_whole(path, _TAG, xxhash.xxh3_128_digest(content), content, optional=True)
 
 
-def write_whole(path: Path, *parts: bytes | memoryview) -> None:
-    """Write a file that appears whole or not at all, and that only the user can read. Raises OSError."""
-    if shutil.disk_usage(path.parent).free < sum(map(len, parts)) + _SPARE_BYTES:
+def write_whole(path: Path, *parts: bytes | memoryview, mode: int = 0o600, optional: bool = False) -> None:
+    """Write a file that appears whole or not at all. A link is replaced, never written through. Raises OSError.
+
+    An `optional` file never takes the last of a disk.
+    """
+    if optional and shutil.disk_usage(path.parent).free < sum(map(len, parts)) + _SPARE_BYTES:
         raise OSError(errno.ENOSPC, "The disk is nearly full")
-    descriptor, name = tempfile.mkstemp(dir=path.parent)
+    draft = path.parent / f"tmp{os.urandom(8).hex()}"
     try:
-        with os.fdopen(descriptor, "wb") as file:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.writelines(parts)
-        Path(name).replace(path)
+        draft.replace(path)
     finally:
-        Path(name).unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+
+
+def source_digest(folder: Path, *patterns: str, besides: object = None) -> str:
+    """Names the code in a folder, or those parts of it, with the repr of anything else that decides what it does."""
+    files = (file for pattern in patterns or ["**/*.py"] for file in sorted(folder.glob(pattern)))
+    return xxhash.xxh3_64_hexdigest(b"".join([repr(besides).encode(), *map(Path.read_bytes, files)]))
 
 
 def _path(kind: str, key: str) -> Path:

@@ -15,6 +15,17 @@ class Unsupported(HostError):
     """An optional operation that this Engine lacks."""
 
 
+class Declined(HostError):
+    """A hook that raises it has changed nothing."""
+
+    def __init__(self, cause: StrEnum, message: str) -> None:
+        super().__init__(cause, message)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
 class Refusal(StrEnum):
     """Why an Engine refused a plan."""
 
@@ -27,12 +38,5 @@ class Refusal(StrEnum):
     NEEDS_REPLAN = "needs_replan"
 
 
-class PlanRefused(HostError):
-    """The plan was invalid, and nothing has changed."""
-
-    def __init__(self, refusal: Refusal, message: str) -> None:
-        super().__init__(refusal, message)
-        self.refusal = refusal
-
-    def __str__(self) -> str:
-        return "{}: {}".format(*self.args)
+class PlanRefused(Declined):
+    """The plan was invalid. Its cause is a Refusal."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
-from .errors import HostError
+from .errors import Declined
 from .hooks import hookspec
 from .state import Encoding
 from .weights import Floats
@@ -28,15 +28,8 @@ class Obstacle(StrEnum):
     """It is torn, corrupt, of another version, or made from another model, namespace, prefix or precision."""
 
 
-class StateError(HostError):
-    """A hook that raises it has changed nothing."""
-
-    def __init__(self, obstacle: Obstacle, message: str) -> None:
-        super().__init__(obstacle, message)
-        self.obstacle = obstacle
-
-    def __str__(self) -> str:
-        return str(self.args[1])
+class StateError(Declined):
+    """Its cause is an Obstacle."""
 
 
 class Seed(NamedTuple):

@@ -61,19 +61,18 @@ class Gate:
             raise Unverified(failure)
 
     def _run(self, work: Sequence[tuple[Graph, Sequence[str]]]) -> Mapping[str, Check]:
-        found: dict[str, Check] = {}
+        found, fleeting = dict[str, Check](), dict[str, Check]()
         with closing(run_checks(self._site, work)) as answers:
             for name in progress([name for _, names in work for name in names], "Verifying kernels"):
                 try:
-                    self.record.checks[name] = found[name] = next(answers)
+                    found[name] = next(answers)
                 except Ended as ended:
-                    found[name] = Check(status="fail", report=str(ended))
-                    self.record.checks |= found if ended.lasting else {}
+                    (found if ended.lasting else fleeting)[name] = Check(status="fail", report=str(ended))
                     break
                 if found[name].status == "fail" and not self._again:
                     break
-        self.record.save()
-        return found
+        self.record.add(found)
+        return found | fleeting
 
 
 def _failure(checks: Mapping[str, Check]) -> str | None:

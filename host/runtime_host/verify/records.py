@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Literal, Self
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from runtime_host.spec import LoadError, Target, cache_folder
+from runtime_host.spec import Target, cache_folder, source_digest, write_whole
 
 Status = Literal["pass", "fail", "skipped"]
 OPAQUE = "It is an Engine of its own, whose kernels the host cannot see."
@@ -50,7 +51,7 @@ class Record(BaseModel):
     @classmethod
     def of(cls, backend: str, target: Target | None, arithmetic_id: str) -> Self:
         """The stored record, or else an empty one. One that is damaged or of another version counts as absent."""
-        empty = cls(
+        record = cls(
             format="runtime-host-verification",
             schema_version=1,
             backend=backend,
@@ -61,23 +62,26 @@ class Record(BaseModel):
             verifier=_verifier(),
             checks={},
         )
-        with suppress(OSError, ValidationError):
-            if (stored := cls.model_validate_json(empty.path.read_bytes())).path == empty.path:
-                return stored
-        return empty
+        record.checks = record._stored()
+        return record
 
     @property
     def path(self) -> Path:
         identity = xxhash.xxh3_64_hexdigest(self.model_dump_json(exclude={"checks"}).encode())
         return cache_folder() / "records" / re.sub(r"[^\w.-]", "_", f"{self.backend}-{self.target}-{identity}.json")
 
-    def save(self) -> None:
-        """Where it cannot be written, the next start checks again."""
-        from runtime_host.documents.reader import write_json
-
-        with suppress(OSError, LoadError):
+    def add(self, checks: Mapping[str, Check]) -> None:
+        """Keeps what other processes have stored meanwhile. Where it cannot be written, the next start checks again."""
+        self.checks |= self._stored() | dict(checks)
+        with suppress(OSError):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            write_json(self.path, self.model_dump())
+            write_whole(self.path, f"{self.model_dump_json(indent=2)}\n".encode(), mode=0o666)
+
+    def _stored(self) -> dict[str, Check]:
+        with suppress(OSError, ValidationError):
+            if (stored := self.model_validate_json(self.path.read_bytes())).path == self.path:
+                return stored.checks
+        return {}
 
 
 @cache
@@ -91,8 +95,4 @@ def processor() -> str:
 
 @cache
 def _verifier() -> str:
-    host = Path(__file__).parents[1]
-    patterns = "verify/*.py", "spec/*.py", "executor/sampling.py"
-    return xxhash.xxh3_64_hexdigest(
-        b"".join(file.read_bytes() for glob in patterns for file in sorted(host.glob(glob)))
-    )
+    return source_digest(Path(__file__).parents[1], "verify/*.py", "spec/*.py", "executor/sampling.py")

@@ -4,7 +4,6 @@ It is exact because every sum runs within one row, over contiguous float32, in N
 called, since its order of summation follows the number of rows and threads.
 """
 
-import hashlib
 import math
 import platform
 from collections.abc import Callable, Iterator, Mapping, Set
@@ -43,10 +42,9 @@ class ReferenceDevice:
 
     @property
     def arithmetic_id(self) -> str:
-        loops = repr(np.lib.introspect.opt_func_info()).encode()  # NumPy picks them by CPU.
-        sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
-        digest = hashlib.sha256(loops + sources).hexdigest()
-        return f"reference/{platform.machine()}/numpy-{np.__version__}/{digest[:16]}"
+        loops = np.lib.introspect.opt_func_info()  # NumPy picks them by CPU.
+        digest = spec.source_digest(Path(__file__).parent, besides=loops)
+        return f"reference/{platform.machine()}/numpy-{np.__version__}/{digest}"
 
     def free_bytes(self) -> int:
         return spec.available_bytes()

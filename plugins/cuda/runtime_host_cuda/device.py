@@ -1,6 +1,5 @@
 """The Device."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import torch
 import triton
 
-from runtime_host.spec import Capability, Format, Graph, Habits, LoadError, Options, Program, StateSpace
+from runtime_host.spec import Capability, Format, Graph, Habits, LoadError, Options, Program, StateSpace, source_digest
 
 from .builder import OPS
 from .gpu import Gpu
@@ -26,8 +25,7 @@ class CudaDevice:
     formats: frozenset[Format] = frozenset({"f16", "bf16", *PACKED})
 
     def __init__(self, gpu: Gpu, options: Options) -> None:
-        sources = b"".join(source.read_bytes() for source in sorted(Path(__file__).parent.rglob("*.py")))
-        digest = hashlib.sha256(sources).hexdigest()[:16]
+        digest = source_digest(Path(__file__).parent)
         self.arithmetic_id = f"cuda/{gpu.architecture}/triton-{triton.__version__}/{digest}"
         self._gpu, self._options, self._shop = gpu, options, Workshop(gpu)
         # A step's logits take memory for every row, twice over.

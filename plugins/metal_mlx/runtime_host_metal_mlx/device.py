@@ -1,12 +1,11 @@
 """The Device."""
 
-import hashlib
 from importlib.metadata import version
 from pathlib import Path
 
 import mlx.core as mx
 
-from runtime_host.spec import Capability, Graph, Program, StateSpace, available_bytes
+from runtime_host.spec import Capability, Graph, Program, StateSpace, available_bytes, source_digest
 
 from .matrices import FORMATS, Matrices, on_gpu
 from .pools import Pool, pool_for
@@ -33,9 +32,8 @@ class MlxDevice:
 
     @property
     def arithmetic_id(self) -> str:
-        sources = b"".join(source.read_bytes() for source in sorted(Path(__file__).parent.glob("*.py")))
         kind = f"{mx.device_info()['architecture']}{'-fused' * self._fused}"
-        return f"metal_mlx/{kind}/mlx-{version('mlx')}/{hashlib.sha256(sources).hexdigest()[:16]}"
+        return f"metal_mlx/{kind}/mlx-{version('mlx')}/{source_digest(Path(__file__).parent)}"
 
     def free_bytes(self) -> int:
         mx.clear_cache()

@@ -28,10 +28,8 @@ class Kernel(Protocol):
 def source_digest() -> str:
     """Of all that decides the machine code: this package, the constants that it takes from the spec, and LLVM."""
     constants = (spec.BLOCK, spec.PAGE_TOKENS, spec.GOLDEN, spec.MIX, spec.NOISE_BITS, spec.MOST_ALTERNATIVES)
-    digest = hashlib.sha256(repr((llvmlite.__version__, binding.llvm_version_info, constants)).encode())
-    for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
+    besides = llvmlite.__version__, binding.llvm_version_info, constants
+    return spec.source_digest(Path(__file__).parents[1], besides=besides)
 
 
 class Compiler:
