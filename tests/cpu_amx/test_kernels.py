@@ -5,12 +5,14 @@ import pytest
 
 from runtime_host.executor.lowering import compile_graph
 from runtime_host.spec import (
+    Activation,
     Attend,
     Batch,
     Embed,
     Graph,
     Input,
     KVSpace,
+    LayerNorm,
     Linear,
     Map,
     Segment,
@@ -87,6 +89,30 @@ def test_bf16_weights_keep_every_bit_however_their_sizes_vary(cpu, strays):
     for rows in (slice(None), slice(196, None)):
         product = evaluate(cpu, lambda x: Linear(x, table), np.eye(200)[rows])
         np.testing.assert_array_equal(product, table.floats().T[rows])
+
+
+@pytest.mark.parametrize(("first", "second"), [("f32", "q8_0"), ("bf16", "bf16"), ("q8_0", "f32")])
+def test_a_fused_perceptron_has_the_bits_of_its_separate_kernels(cpu, first, second):
+    rng, inner = np.random.default_rng(0), 96 if second == "q8_0" else 75
+    up, down = Weight.random("up", (inner, 64), first, rng, 0.3), Weight.random("down", (64, inner), second, rng, 0.3)
+    x, bias = rng.normal(size=(45, 64)), Weight.of("bias", rng.normal(size=inner))
+
+    def widen(rows):
+        return Activation("gelu", Linear(rows, up) + bias)
+
+    apart = evaluate(cpu, lambda rows: Linear(rows, down), evaluate(cpu, widen, x))
+    for rows in (1, 7, 45):
+        np.testing.assert_array_equal(evaluate(cpu, lambda rows: Linear(widen(rows), down), x[:rows]), apart[:rows])
+    twice = evaluate(cpu, lambda rows: Linear(widen(Activation("tanh", Linear(widen(rows), down))), down), x)
+    again = evaluate(cpu, lambda rows: Linear(widen(Activation("tanh", rows)), down), apart)
+    np.testing.assert_array_equal(twice, again)
+
+
+def test_layer_norm_is_accurate_under_a_large_mean(cpu):
+    x = np.float32(np.random.default_rng(0).normal(1000, 1, (3, 75)))
+    normed = evaluate(cpu, lambda rows: LayerNorm(rows, Weight.of("w", [2] * 75), None, 0), x)
+    centred = x - x.mean(1, np.float64, keepdims=True)
+    np.testing.assert_allclose(normed, 2 * centred / centred.std(1, keepdims=True), atol=5e-4)
 
 
 def test_the_extremes_of_q8_0_do_not_overflow(cpu):

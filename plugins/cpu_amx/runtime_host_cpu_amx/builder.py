@@ -1,7 +1,8 @@
 """Turns a Graph into phases of kernel calls.
 
-There are two fusions. Products of the same rows become one phase, and so does each run of row kernels, which then
-work on a row while it is in the cache. A Llama layer comes to ten phases.
+There are three fusions. Products of the same rows become one phase, and so does each run of row kernels, which then
+work on a row while it is in the cache. A perceptron's first product encodes the input of its second.
+A Llama layer comes to ten phases.
 """
 
 from collections import Counter, defaultdict
@@ -20,7 +21,7 @@ from runtime_host.spec import BLOCK, Batch, Floats, Graph, Op, Weight
 from .buffers import Buffer, Buffers
 from .draws import Draws
 from .feed import SPARE_SLOTS, Feed
-from .forms import blocks_for, form_for
+from .forms import MOST_TILE_ROWS, blocks_for, form_for
 from .jit.code import LINE, WORD
 from .jit.compiler import Kernel
 from .kernels import adapt, experts
@@ -28,13 +29,14 @@ from .kernels import rows as row_kernels
 from .kernels.attention import Attention
 from .kernels.driver import Call, Phase, Recurrence
 from .kernels.heads import Keep
-from .kernels.linear import Encode, Lookup, Product
+from .kernels.linear import Activate, Encode, Lookup, Product
 from .kernels.partials import Merge, Partials
 from .kernels.recurrent import Delta, Filter, Walk
 from .kernels.rows import Elementwise, Rows
 from .kernels.sampler import Sampler
 from .kernels.squeezing import PLAIN_BYTES
 from .memory import Arena, address
+from .perceptrons import Perceptron, perceptrons
 from .workshop import Workshop
 
 
@@ -57,6 +59,9 @@ class Builder:
         self._readers: Counter[Op] = Counter()
         self._siblings: dict[tuple[Op, str], list[spec.Linear]] = defaultdict(list)
         self._updates: dict[Op, list[spec.Adapt]] = defaultdict(list)
+        self._perceptrons: Mapping[Op, Perceptron] = {}
+        self._encoded: dict[Op, int] = {}
+        """Where those results lie that are only ever encoded."""
         self._shared: dict[tuple[str, int], int] = {}
         self._inputs: Mapping[str, Rows] = {}
         self.stages: list[Stage] = []
@@ -70,7 +75,9 @@ class Builder:
                 self._siblings[op.x, op.weight.format].append(op)
             elif isinstance(op, spec.Adapt):
                 self._updates[op.x].append(op)
-        for op in watch(graph.ops):
+        self._perceptrons = perceptrons(graph, self._readers)
+        fused = {op for each in self._perceptrons.values() for op in each.between}
+        for op in watch([op for op in graph.ops if op not in fused]):
             self._add(op)
             if not isinstance(op, spec.Map):
                 self._done_with(op.sources)
@@ -92,6 +99,13 @@ class Builder:
     def _new(self, op: Op, fresh: bool = False) -> Rows:
         self._homes[op] = self._buffers.take(op.width, op.picked, self._readers[op], fresh), 0
         return self._at(op)
+
+    def _take_over(self, op: Op, product: Op) -> bool:
+        """Give `op` the columns of a product that nothing else reads, if that is what it is."""
+        if alone := isinstance(product, spec.Linear) and self._readers[product] == 1:
+            self._homes[op] = self._homes[product]
+            self._homes[op][0].readers += self._readers[op]
+        return alone
 
     def _done_with(self, ops: Iterable[Op]) -> None:
         for op in ops:
@@ -145,19 +159,33 @@ class Builder:
     def _(self, op: spec.Linear) -> None:
         if op in self._homes:
             return
-        format, feed, blocks = op.weight.format, self._feed, blocks_for(op.x.width)
-        siblings, form = self._siblings[op.x, format], form_for(self._shop.isa, format)
-        height = max(feed.most_rows, feed.most_picks) + form.tile_rows
-        encoded = self._between_phases("encoded", height * blocks * form.row_bytes)
-        rows, any_rows = self._counts(op)
-        self._by_row(op, Encode(format, op.x.width), encoded, self._at(op.x), rows)
+        format, blocks, (rows, any_rows) = op.weight.format, blocks_for(op.x.width), self._counts(op)
+        if not (encoded := self._encoded.get(op.x)):
+            encoded = self._room_to_encode("encoded", op)
+            self._by_row(op, Encode(format, op.x.width), encoded, self._at(op.x), rows)
+        siblings, scratch = self._siblings[op.x, format], blocks * form_for(self._shop.isa, format).block_bytes
         panels = np.cumsum([0, *(blocks_for(sibling.width) for sibling in siblings)]).tolist()
-        out = self._buffers.take(panels[-1] * BLOCK, op.picked, sum(self._readers[sibling] for sibling in siblings))
-        self._homes |= {sibling: (out, panel * BLOCK) for sibling, panel in zip(siblings, panels, strict=False)}
-        matrix = self._shop.matrices.packed(*(sibling.weight for sibling in siblings))
-        self.scratch_bytes = max(self.scratch_bytes, blocks * form.block_bytes)
-        arguments = Product.Arguments(rows, encoded, matrix, blocks, *out.rows())
-        self.stages.append(Stage(any_rows, panels[-1], [self._call(Product(format), arguments)]))
+        operands = rows, encoded, self._shop.matrices.packed(*(sibling.weight for sibling in siblings)), blocks
+        if perceptron := self._perceptrons.get(op):
+            kernel, bias = Activate(perceptron.function, perceptron.second.weight.format), perceptron.bias
+            self._encoded[perceptron.second.x] = inner = self._room_to_encode("activated", perceptron.second)
+            product, vector = self._shop.compiler.address(Product(format)), self._shop.matrices.vector(bias, op.width)
+            arguments = kernel.Arguments(product, vector, panels[-1], inner)
+            call = self._call(kernel, chain(arguments, Product.Arguments(*operands, scratch, BLOCK * 4)))
+            scratch += self._height() * BLOCK * 4
+        else:
+            out = self._buffers.take(panels[-1] * BLOCK, op.picked, sum(self._readers[each] for each in siblings))
+            self._homes |= {sibling: (out, panel * BLOCK) for sibling, panel in zip(siblings, panels, strict=False)}
+            call = self._call(Product(format), Product.Arguments(*operands, *out.rows()))
+        self.scratch_bytes = max(self.scratch_bytes, scratch)
+        self.stages.append(Stage(any_rows, panels[-1], [call]))
+
+    def _height(self) -> int:
+        return max(self._feed.most_rows, self._feed.most_picks) + MOST_TILE_ROWS
+
+    def _room_to_encode(self, purpose: str, op: spec.Linear) -> int:
+        row_bytes = blocks_for(op.x.width) * form_for(self._shop.isa, op.weight.format).row_bytes
+        return self._between_phases(purpose, self._height() * row_bytes)
 
     @_add.register
     def _(self, op: spec.Adapt) -> None:
@@ -166,10 +194,7 @@ class Builder:
         ready = [each for each in ready if each not in self._homes]
         (rows, _), calls = self._counts(op), []
         for each, pairs in adapt.pack(self._arena, ready).items():
-            if isinstance(each.product, spec.Linear) and self._readers[each.product] == 1:
-                self._homes[each] = self._homes[each.product]
-                self._homes[each][0].readers += self._readers[each]
-            else:
+            if not self._take_over(each, each.product):
                 self._by_row(each, Elementwise("copy", 1), self._new(each), each.width, self._at(each.product))
             self.scratch_bytes = max(self.scratch_bytes, *(adapt.scratch_bytes(pair.rank) for pair in pairs))
             arguments = adapt.Update.Arguments(rows, self._records.words(chain(*pairs)), len(pairs))
@@ -181,8 +206,10 @@ class Builder:
     def _(self, op: spec.Map) -> None:
         vector = self._shop.matrices.vector
         operands = [self._at(x) if isinstance(x, Op) else vector(x, op.width) for x in op.operands]
+        in_place = self._take_over(op, op.sources[0])
         self._done_with(op.sources)  # First, so that the result can take an operand's place.
-        self._by_row(op, Elementwise(op.function, len(operands)), self._new(op), op.width, *operands)
+        out = self._at(op) if in_place else self._new(op)
+        self._by_row(op, Elementwise(op.function, len(operands)), out, op.width, *operands)
 
     @_add.register
     def _(self, op: spec.Activation | spec.Gated) -> None:
@@ -219,6 +246,11 @@ class Builder:
         size = op.weight.shape[0]
         kernel = row_kernels.Normalise(op.width // size, size, op.epsilon)
         self._by_row(op, kernel, self._new(op), self._at(op.x), self._shop.matrices.vector(op.weight, size))
+
+    @_add.register
+    def _(self, op: spec.LayerNorm) -> None:
+        vectors = (self._shop.matrices.vector(vector or 0.0, op.width) for vector in (op.weight, op.bias))
+        self._by_row(op, row_kernels.Standardise(op.width, op.epsilon), self._new(op), self._at(op.x), *vectors)
 
     @_add.register
     def _(self, op: spec.Angles) -> None:

@@ -11,6 +11,7 @@ from runtime_host.spec import (
     Gated,
     GatedDelta,
     Graph,
+    LayerNorm,
     Op,
     Program,
     RMSNorm,
@@ -32,7 +33,7 @@ from .workshop import Workshop
 class CpuDevice:
     exact: Capability = True
     ops: frozenset[type[Op]] = frozenset(
-        {RMSNorm, Angles, Rope, Activation, Gated, CausalConv, GatedDelta, Route, Experts, Adapt, Sample}
+        {RMSNorm, LayerNorm, Angles, Rope, Activation, Gated, CausalConv, GatedDelta, Route, Experts, Adapt, Sample}
     )
     formats: frozenset[Format] = frozenset({"f32", "f16", "bf16", *SCHEMES})
 

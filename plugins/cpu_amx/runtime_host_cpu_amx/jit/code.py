@@ -90,6 +90,13 @@ class Code:
         start = address + index * (count * WORD)
         return kind(*(self.load(I64, start + field * WORD) for field in range(count)))
 
+    def write(self, record: Sequence[Number], address: Value | None = None) -> Value:
+        """Store a record, on the stack unless an address is given, and return where."""
+        address = self.stack(len(record) * WORD) if address is None else address
+        for field, word in enumerate(record):
+            self.store(self.number(word), address + field * WORD)
+        return address
+
     def atomic_load(self, address: Value) -> Value:
         return self._value(self._builder.load_atomic(self._pointer(address, I64), "seq_cst", WORD, typ=I64))
 

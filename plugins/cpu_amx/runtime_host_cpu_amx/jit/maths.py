@@ -25,7 +25,7 @@ def exp2_falling(k: Code, x: Value) -> Value:
     """`exp2` for an `x` that is known to be at most 128."""
     x = x.at_least(-127.0)
     rounded = x + (ROUNDER + 127)
-    return _polynomial(k, x - (rounded - (ROUNDER + 127)), _EXP2) * (rounded.view(I32) << 23).view(F32)
+    return polynomial(k, x - (rounded - (ROUNDER + 127)), _EXP2) * (rounded.view(I32) << 23).view(F32)
 
 
 def exp2_for_bf16(k: Code, x: Value) -> Value:
@@ -36,7 +36,7 @@ def exp2_for_bf16(k: Code, x: Value) -> Value:
     name, kind, halves = "llvm.x86.avx512.mask.{}.ps.512", shaped(F32, 16), []
     for half in (x.shuffle(range(16)), x.shuffle(range(16, 32))):
         fraction = k.intrinsic(name.format("reduce"), kind, half, down, half, every, as_usual)
-        power = _polynomial(k, fraction, _EXP2_SHORT)
+        power = polynomial(k, fraction, _EXP2_SHORT)
         halves.append(k.intrinsic(name.format("scalef"), kind, power, half, half, every, as_usual))
     return halves[0].shuffle(range(32), halves[1])
 
@@ -50,7 +50,7 @@ def log(k: Code, x: Value) -> Value:
     exponent = (x.view(I32) - 0x3F3504F3) >> 23
     mantissa = (x.view(I32) - (exponent << 23)).view(F32)
     z = (mantissa - 1.0) / (mantissa + 1.0)
-    result = k.fma(exponent.to(F32), math.log(2), z * _polynomial(k, z * z, [2 / n for n in (1, 3, 5, 7, 9)]))
+    result = k.fma(exponent.to(F32), math.log(2), z * polynomial(k, z * z, [2 / n for n in (1, 3, 5, 7, 9)]))
     return ((x > 0.0) & (x < math.inf)).where(result, x.equals(0.0).where(x.like(-math.inf), k.overloaded("sqrt", x)))
 
 
@@ -59,10 +59,10 @@ def cos_sin(k: Code, x: Value) -> tuple[Value, Value]:
     turns, rounder = x * (1 / math.tau), 1.5 * 2**52
     x = (turns - ((turns + rounder) - rounder)) * math.tau
     even, odd = ([(-1) ** n / math.factorial(2 * n + first) for n in range(12)] for first in range(2))
-    return _polynomial(k, x * x, even), _polynomial(k, x * x, odd) * x
+    return polynomial(k, x * x, even), polynomial(k, x * x, odd) * x
 
 
-def _polynomial(k: Code, x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(k: Code, x: Value, coefficients: Sequence[float]) -> Value:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = k.fma(total, x, coefficient)

@@ -107,7 +107,7 @@ class Assign:
     def emit(self, k: Code, arguments: Value, task: Value, scratch: Value) -> None:
         a, group_bytes = k.record(self.Arguments, arguments), len(Group._fields) * WORD
         for expert in k.range(0, self.experts):
-            _write(k, a.groups + expert * group_bytes, Group(0, 0, expert))
+            k.write(Group(0, 0, expert), a.groups + expert * group_bytes)
         for row in k.range(0, k.load(I64, a.rows)):
             visit, end = (
                 k.variable(a.visits + row * visit_bytes(self.count)),
@@ -119,16 +119,16 @@ class Assign:
                     with k.when(visit < end):
                         group = a.groups + (column + lane) * group_bytes
                         index = k.load(I64, group)
-                        _write(k, visit, Visit(group, index))
+                        k.write(Visit(group, index), visit)
                         k.store(index + 1, group)
                         visit.set(visit + visit_bytes(1))
             for unused in k.range(visit.get(), end, visit_bytes(1)):
-                _write(k, unused, Visit(0, 0))
+                k.write(Visit(0, 0), unused)
         busy, slot = k.variable(0), k.variable(0)
         for at in k.range(a.groups, a.groups + self.experts * group_bytes, group_bytes):
             rows, _, expert = k.record(Group, at)
             with k.when(rows > 0):
-                _write(k, at, Group(rows, slot, expert))
+                k.write(Group(rows, slot, expert), at)
                 slot.set(slot + rows + self.spare)
                 busy.set(busy + 1)
                 k.store(at, a.busy + busy * WORD)
@@ -260,13 +260,10 @@ def _multiply(
     stride: Number,
     scratch: Value,
 ) -> None:
-    rows, arguments = k.stack(WORD), k.stack(len(Product.Arguments._fields) * WORD)
-    encoded = _batch(k, format, matrix.encoded, group, blocks)
-    k.store(group.rows, rows)
-    _write(k, arguments, Product.Arguments(rows, encoded, matrix.table + panel * WORD, blocks, out, stride))
-    k.call(matrix.product, arguments, 0, scratch)
-
-
-def _write(k: Code, address: Value, record: tuple[Number, ...]) -> None:
-    for field, value in enumerate(record):
-        k.store(k.number(value), address + field * WORD)
+    encoded, table = _batch(k, format, matrix.encoded, group, blocks), matrix.table + panel * WORD
+    k.call(
+        matrix.product,
+        k.write(Product.Arguments(k.write([group.rows]), encoded, table, blocks, out, stride)),
+        0,
+        scratch,
+    )

@@ -9,7 +9,7 @@ from ..forms import blocks_for, form_for
 from ..jit.code import LINE, WORD, Code, Word
 from ..jit.isa import Isa
 from ..jit.values import F32, I1, I64, Value
-from .rows import operands
+from .rows import apply, operands
 from .squeezing import Expander
 
 LEAD = 6144
@@ -86,6 +86,40 @@ class Product:
                     for index in k.range(0, a.blocks):
                         tile.add(x, index, panel.block(index, *passes), ahead, pace)
                     tile.store(a.out + first * a.stride + task * (BLOCK * 4), a.stride)
+
+
+@dataclass(frozen=True)
+class Activate:
+    """A task is one panel of a product, which with its bias and nonlinearity is one block of the next one's input.
+
+    So a perceptron's wide rows are only ever written encoded. The arguments are followed by the Product's, whose `out`
+    is where in scratch memory its result goes.
+    """
+
+    function: str
+    format: Format
+    """Of the next product."""
+
+    class Arguments(NamedTuple):
+        product: Word
+        """The kernel."""
+        bias: Word
+        panels: Word
+        encoded: Word
+
+    def emit(self, k: Code, arguments: Value, task: Value, scratch: Value) -> None:
+        form, a = form_for(k.isa, self.format), k.record(self.Arguments, arguments)
+        product = k.record(Product.Arguments, arguments + len(a) * WORD)
+        product = product._replace(matrix=product.matrix + task * WORD, out=scratch + product.out)
+        k.call(a.product, k.write(product), 0, scratch)
+        rows, bias = k.load(I64, product.rows), k.load(F32, a.bias + task * (BLOCK * 4), BLOCK)
+        height = form.group_rows(rows)
+        for group in k.range(0, (rows + height - 1) // height):
+            first = group * height
+            start = a.encoded + (group * a.panels + task) * (form.tile_rows * form.row_bytes)
+            for row in k.range(0, (rows - first).at_most(height)):
+                x = k.load(F32, product.out + (first + row) * product.stride, BLOCK) + bias
+                form.encode(k, apply(k, self.function, x), start + row * form.row_bytes)
 
 
 @dataclass(frozen=True)

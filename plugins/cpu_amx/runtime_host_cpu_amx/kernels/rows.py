@@ -16,7 +16,7 @@ import numpy as np
 from runtime_host.spec import BLOCK, ERFC_SCALE, ERFC_TERMS, GELU_TANH, Ints
 
 from ..jit.code import Code, Word
-from ..jit.maths import LOG2_E, cos_sin, exp, exp2, log
+from ..jit.maths import LOG2_E, cos_sin, exp, exp2, exp2_falling, log, polynomial
 from ..jit.values import F32, F64, I32, I64, Number, Value
 
 
@@ -52,9 +52,13 @@ def _times_sigmoid(k: Code, factor: Number, x: Value) -> Value:
 
 def _gelu(k: Code, x: Value) -> Value:
     size = k.overloaded("fabs", x)
-    t = 1.0 / (size * (ERFC_SCALE * math.sqrt(0.5)) + 1.0)
-    series = reduce(lambda total, term: (total + term) * t, reversed(ERFC_TERMS), x.like(0.0))
-    return x.at_least(0.0) - series * exp(k, x * x * -0.5) * size * 0.5
+    t = 1.0 / k.fma(size, ERFC_SCALE * math.sqrt(0.5), 1.0)
+    series = polynomial(k, t, [term * -0.5 for term in ERFC_TERMS])
+    return k.fma(series * (t * size), exp2_falling(k, x * x * (-0.5 * LOG2_E)), x.at_least(0.0))
+
+
+def _gelu_tanh(k: Code, x: Value) -> Value:
+    return x / (exp2(k, polynomial(k, x * x, [term * -LOG2_E for term in GELU_TANH]) * x) + 1.0)
 
 
 NONLINEARITIES: Mapping[str, Callable[[Code, Value], Value]] = {
@@ -63,7 +67,7 @@ NONLINEARITIES: Mapping[str, Callable[[Code, Value], Value]] = {
     "softplus": lambda k, x: x.at_least(0.0) + log(k, exp(k, k.overloaded("fabs", x) * -1.0) + 1.0),
     "tanh": lambda k, x: _times_sigmoid(k, 2.0, x * 2.0) - 1.0,
     "gelu": _gelu,
-    "gelu_tanh": lambda k, x: _times_sigmoid(k, x, (x * x * GELU_TANH[1] + GELU_TANH[0]) * x),
+    "gelu_tanh": _gelu_tanh,
 }
 
 
@@ -162,6 +166,28 @@ class Normalise:
             for column, lanes in k.blocks(self.size):
                 values = k.load(F32, x + (start + column) * 4, lanes) * scale
                 k.store(values * k.load(F32, weight + column * 4, lanes), out + (start + column) * 4)
+
+
+@dataclass(frozen=True)
+class Standardise:
+    """LayerNorm, on (out, x, weight, bias). The mean comes off before anything is squared, lest it drown the rest."""
+
+    size: int
+    epsilon: float
+
+    def emit(self, k: Code, arguments: Value, row: Value, scratch: Value) -> None:
+        out, x, weight, bias = operands(k, arguments, row, 4)
+        total, squares = k.variable(0.0, BLOCK), k.variable(0.0, BLOCK)
+        for column, lanes in k.blocks(self.size):
+            total.set(total + k.load(F32, x + column * 4, lanes).pad(BLOCK))
+        mean = total.sum() / float(self.size)
+        for column, lanes in k.blocks(self.size):
+            centred = (k.load(F32, x + column * 4, lanes) - mean).pad(BLOCK)
+            squares.set(k.fma(centred, centred, squares))
+        scale = 1.0 / k.overloaded("sqrt", squares.sum() / float(self.size) + self.epsilon)
+        for column, lanes in k.blocks(self.size):
+            values, gain, shift = (k.load(F32, each + column * 4, lanes) for each in (x, weight, bias))
+            k.store(k.fma((values - mean) * scale, gain, shift), out + column * 4)
 
 
 @dataclass(frozen=True)
