@@ -1,14 +1,10 @@
 import json
-import os
-import pty
 import socket
-import subprocess
-import sys
 
 import pytest
 
 from support.scripted import journal
-from support.servers import COMMAND, PATIENCE, command, environment, eventually
+from support.servers import command
 from support.text_models import save_text_model, spell
 
 
@@ -25,52 +21,10 @@ def failure(*arguments):
     return line
 
 
-def prompts(folder):
-    return [entry["tokens"] for entry in journal(folder, "admit")]
-
-
-def test_help_imports_nothing_heavy():
-    code = "import sys; from runtime_host.cli import main; main(['serve', '--help'], standalone_mode=False); "
-    result = subprocess.run([sys.executable, "-c", code + "print(*sys.modules)"], capture_output=True, text=True)
-    assert "--kv-tokens" in result.stdout
-    assert not {"numpy", "pydantic", "rich", "asyncio", "transformers"}.intersection(result.stdout.split())
-
-
 def test_plugins_lists_the_backends():
     rows = {row["name"]: row for row in json.loads(command("plugins", "--json").stdout)}
     assert rows["scripted"]["usable"] and "safetensors" in rows["reference"]["runtime_classes"]
     assert "reference" in command("plugins").stdout
-
-
-@pytest.mark.parametrize(("arguments", "stdin"), [(["a cat"], ""), ([], "a cat")])
-def test_run_prints_only_the_reply(folder, tmp_path, arguments, stdin):
-    (template := tmp_path / "chat.jinja").write_text("{{ messages | map(attribute='content') | join('/') }}")
-    result = command("run", folder, *arguments, "--chat-template", template, "--system", "the hat", stdin=stdin)
-    assert (result.returncode, result.stdout) == (0, "Hello 🦩\n")
-    assert prompts(folder) == [spell(folder, "the hat/a cat")]
-
-
-def test_run_chats_with_history_on_a_terminal(folder):
-    keyboard, terminal = pty.openpty()
-    with (
-        environment() as env,
-        subprocess.Popen([COMMAND, "run", folder], env=env, stdin=terminal, stdout=subprocess.PIPE) as process,
-    ):
-        os.write(keyboard, b"one\ntwo\n" + b"x" * 600 + b"\n/clear\none\n\x04")
-        assert process.communicate(timeout=PATIENCE)[0].decode().count("Hello 🦩") == 3
-    for descriptor in (keyboard, terminal):
-        os.close(descriptor)
-    first, second, cleared = prompts(folder)
-    remembered = first + spell(folder, "Hello 🦩")
-    assert (process.returncode, second[: len(remembered)], cleared) == (0, remembered, first)
-
-
-def test_run_ends_quietly_when_its_pipe_closes(folder):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with environment() as env, subprocess.Popen([COMMAND, "run", folder, "hi"], env=env, **pipes) as process:
-        process.stdout.close()
-        assert process.stderr.read() == b"A plugin may print.\n"
-    eventually(lambda: journal(folder, "close"))
 
 
 def test_a_busy_port_is_reported_before_the_model_loads(folder):

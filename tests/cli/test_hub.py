@@ -4,16 +4,18 @@ import hashlib
 import json
 import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
 from support.gguf_files import converted, vocabulary, write
 from support.servers import command
+from support.terminals import terminal
 from support.text_models import save_text_model
 from support.tiny_models import save_tiny_model
 
-COMMIT = "a" * 40
 UNWANTED = ["modeling.py", "pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx"]
 
 
@@ -21,7 +23,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         path, files = self.path.partition("?")[0], self.server.files
-        status, headers = 200, {"x-repo-commit": COMMIT}
+        status, headers = 200, {"x-repo-commit": self.server.commit}
         if "/org/model" not in path:
             status, body, headers = 404, b"{}", {"x-error-code": "RepoNotFound"}
         elif "/tree/" in path:
@@ -30,9 +32,10 @@ class Hub(BaseHTTPRequestHandler):
             ]
             body = json.dumps(listed).encode()
         elif path.startswith("/api/"):
-            body = json.dumps({"id": "org/model", "sha": COMMIT}).encode()
+            body = json.dumps({"id": "org/model", "sha": self.server.commit}).encode()
         else:
-            body = files[path.partition(f"{COMMIT}/")[2]]
+            body = files[path.partition(f"{self.server.commit}/")[2]]
+            time.sleep(self.server.pause)
         self.send_response(status)
         for name, value in (headers | {"content-length": len(body), "etag": oid(body)}).items():
             self.send_header(name, value)
@@ -54,33 +57,55 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {file.name: file.read_bytes() for file in save_text_model(tmp_path / "source").iterdir()}
         server.files |= {name: name.encode() for name in [*UNWANTED, "model.safetensors"]}
-        server.requests = []
+        server.requests, server.commit, server.pause = [], "a" * 40, 0
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
 
 
-def run(model, port, tmp_path, *options):
+def using(port, tmp_path):
     home = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
-    return command("run", model, "hi", *options, HF_ENDPOINT=f"http://127.0.0.1:{port}", **home)
+    return home | {"HF_ENDPOINT": f"http://127.0.0.1:{port}"}
+
+
+def pull(model, port, tmp_path, *options):
+    return command("pull", model, *options, **using(port, tmp_path))
+
+
+def run(model, port, tmp_path, *options):
+    return command("run", model, "hi", *options, **using(port, tmp_path))
 
 
 def test_only_needed_files_are_fetched_and_only_while_some_are_missing(hub, tmp_path):
-    assert run("org/model", hub.server_port, tmp_path).returncode == 0
+    pulled = pull("org/model", hub.server_port, tmp_path)
+    assert pulled.stderr.startswith("Downloading org/model\norg/model is here (")
+    assert Path(pulled.stdout.strip(), "config.json").read_bytes() == hub.files["config.json"]
     assert not [path for path in hub.requests if path.endswith(tuple(UNWANTED))]
     hub.requests.clear()
     assert run("org/model", hub.server_port, tmp_path).returncode == 0
     assert hub.requests == []
     [weights] = tmp_path.glob("cache/*/snapshots/*/model.safetensors")
     weights.unlink()
-    assert run("org/model", hub.server_port, tmp_path).returncode == 0
+    [row] = json.loads(pull("org/model", hub.server_port, tmp_path, "--json").stdout)
     assert weights.exists()
+    assert row["bytes"] == sum(len(data) for name, data in hub.files.items() if name not in UNWANTED)
+
+
+def test_an_update_takes_the_newest_revision_with_a_bar_or_fails(hub, tmp_path):
+    old = pull("org/model", hub.server_port, tmp_path).stdout
+    hub.commit, hub.files["model.safetensors"], hub.pause = "b" * 40, b"newer", 0.4
+    assert pull("org/model", hub.server_port, tmp_path).stdout == old
+    with terminal("pull", "org/model", "--update", **using(hub.server_port, tmp_path)) as shown:
+        assert "Downloading org/model: 100%" in shown.expect("is here")
+        shown.expect(hub.commit)
+    offline = using(hub.server_port, tmp_path) | {"HF_HUB_OFFLINE": "1"}
+    assert command("pull", "org/model", "--update", **offline).returncode == 1
 
 
 def test_an_unknown_id_and_a_model_of_pickles_are_refused(hub, tmp_path):
-    assert "neither a folder nor a model" in run("org/typo", hub.server_port, tmp_path).stderr
+    assert "neither a folder nor a model" in pull("org/typo", hub.server_port, tmp_path).stderr
     del hub.files["model.safetensors"]
-    assert "no safetensors weights" in run("org/model", hub.server_port, tmp_path).stderr
+    assert "no safetensors weights" in pull("org/model", hub.server_port, tmp_path).stderr
 
 
 def test_an_unreachable_hub_is_reported_in_a_line(tmp_path):

@@ -16,7 +16,7 @@ from runtime_host.spec import Floats, Options
 
 from .catalogue import Catalogue
 from .checked import RequestError
-from .events import Choice, Reply
+from .events import Choice, Reply, Usage
 from .model import Model
 from .probes import output_norms
 from .request import Request
@@ -50,11 +50,11 @@ class LocalModel:
     def complete(self, prompt: Prompts, **settings: Any) -> Reply:
         return self._whole({"prompt": prompt, **settings})
 
-    def stream_chat(self, messages: Messages, **settings: Any) -> Generator[Choice, None, None]:
-        """The reply in pieces. Closing the generator cancels the rest."""
+    def stream_chat(self, messages: Messages, **settings: Any) -> Generator[Choice, None, Usage]:
+        """The reply in pieces. Closing the generator cancels the rest, and at its end it returns the usage."""
         return self._pieces({"messages": list(messages), **settings})
 
-    def stream_complete(self, prompt: Prompts, **settings: Any) -> Generator[Choice, None, None]:
+    def stream_complete(self, prompt: Prompts, **settings: Any) -> Generator[Choice, None, Usage]:
         return self._pieces({"prompt": prompt, **settings})
 
     def stage(self, tokens: Sequence[int], start: int = 0, end: int | None = None, hidden: Floats | None = None) -> Any:
@@ -87,13 +87,14 @@ class LocalModel:
         with self._started(fields) as stream:
             return self._portal.call(stream.whole)
 
-    def _pieces(self, fields: Mapping[str, Any]) -> Generator[Choice, None, None]:
+    def _pieces(self, fields: Mapping[str, Any]) -> Generator[Choice, None, Usage]:
         async def following() -> list[Choice] | None:
             return await anext(stream, None)
 
         with self._started(fields) as stream:
             while (choices := self._portal.call(following)) is not None:
                 yield from choices
+            return stream.usage
 
     @contextmanager
     def _started(self, fields: Mapping[str, Any]) -> Iterator[Stream]:

@@ -1,39 +1,37 @@
 """The `runtime-host` command. Commands import what they need when they run, so that `--help` is instant."""
 
-from typing import Any
-
 import click
 
 from .bench import bench
 from .bundle import bundle
 from .calibrate import calibrate
+from .group import Commands
 from .lock import lock
+from .options import SMALL_MODEL, examples
 from .plugins import plugins
+from .pull import pull
 from .receipt import receipt
 from .route import route
 from .run import run
 from .serve import serve
+from .storage import storage
 from .verify import verify
 
-
-class Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        """Report a failure that names its cause as one line."""
-        try:
-            return super().invoke(ctx)
-        except click.UsageError as error:
-            raise click.UsageError(error.format_message()) from error
-        except (click.exceptions.Exit, click.ClickException):
-            raise
-        except Exception as error:
-            from runtime_host.spec import HostError
-
-            if isinstance(error, HostError):
-                raise click.ClickException(str(error)) from error
-            raise
+SECTIONS: dict[str, list[click.Command]] = {
+    "Models": [run, pull, bench, calibrate, storage],
+    "Serving": [serve],
+    "Backends": [plugins, route, verify],
+    "Documents": [bundle, lock, receipt],
+}
 
 
-@click.group(cls=Commands, commands=[serve, run, bench, bundle, calibrate, lock, plugins, receipt, route, verify])
+@click.group(
+    cls=Commands,
+    sections=SECTIONS,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    epilog=examples(f"run {SMALL_MODEL}", f"serve {SMALL_MODEL}", "run --help"),
+)
+@click.option("--traceback", is_flag=True, help="If the command fails, show where.")
 @click.version_option(package_name="runtime-host")
-def main() -> None:
-    """Serve local models."""
+def main(traceback: bool) -> None:
+    """Run and serve local models. A MODEL is a Hugging Face id, a folder, a file or a bundle's manifest."""

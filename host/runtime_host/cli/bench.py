@@ -11,7 +11,8 @@ import click
 
 import runtime_host
 
-from .options import COUNT, model_flags, stay_light
+from .checking import JSON_FLAG
+from .options import COUNT, SMALL_MODEL, examples, model_flags, stay_light
 
 if TYPE_CHECKING:
     from runtime_host.chat.local import LocalModel
@@ -26,18 +27,21 @@ BANDWIDTH_BYTES = 1 << 30
 """Far more than any processor's caches."""
 
 
-@click.command(context_settings={"default_map": {"draft": "off"}})
+@click.command(
+    context_settings={"default_map": {"draft": "off"}},
+    epilog=examples(f"bench {SMALL_MODEL}", "bench ./model --quantize q4_0 --batch 8 --json"),
+)
 @click.argument("model")
 @click.option("--prompt-tokens", default=1024, show_default=True, help="The length of the prefill.", **COUNT)
 @click.option("--reply-tokens", default=128, show_default=True, help="The length of each reply.", **COUNT)
 @click.option("--batch", default=16, show_default=True, help="Replies at once.", **COUNT)
 @click.option("--rounds", default=3, show_default=True, help="Report the median of this many.", **COUNT)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@JSON_FLAG
 @model_flags
 def bench(
     model: str, prompt_tokens: int, reply_tokens: int, batch: int, rounds: int, as_json: bool, **options: Any
 ) -> None:
-    """Time prefill, decode and batched decode, and compare decode with this machine's memory bandwidth."""
+    """Time a model: prefill, decode and batched decode. Decode is compared with this machine's memory bandwidth."""
     stay_light()
     from runtime_host.spec import available_threads, progress
 

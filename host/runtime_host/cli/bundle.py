@@ -6,17 +6,19 @@ from typing import Any
 import click
 
 from .checking import JSON_FLAG, reporting
-from .options import stay_light
+from .options import examples, stay_light
 
 INSIDE: dict[str, Any] = {"metavar": "PATH", "type": click.Path(path_type=Path)}
 
 
-@click.group()
+@click.group(epilog=examples("bundle create ./model", "bundle check ./model/runtime-host.manifest.json"))
 def bundle() -> None:
     """Describe a model's files in a manifest, and check them against it."""
 
 
-@bundle.command()
+@bundle.command(
+    epilog=examples("bundle create ./model", "bundle create ./models --text large.gguf --drafter small.gguf")
+)
 @click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--text", **INSIDE, help="The model's folder or file in DIR. By default DIR, or its one model file.")
 @click.option("--drafter", **INSIDE, help="A smaller model in DIR with the same vocabulary, to draft with.")
@@ -33,7 +35,7 @@ def create(folder: Path, text: Path | None, drafter: Path | None, name: str | No
     click.echo(f"Wrote {create_bundle(folder, models, name)}")
 
 
-@bundle.command()
+@bundle.command(epilog=examples("bundle check ./model/runtime-host.manifest.json"))
 @click.argument("manifest", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--no-files", is_flag=True, help="Check the manifest alone, and not the files that it lists.")
 @JSON_FLAG

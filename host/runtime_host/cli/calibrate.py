@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import model_flags, stay_light
+from .options import examples, model_flags, stay_light
 
 if TYPE_CHECKING:
     from runtime_host.chat.local import LocalModel
@@ -21,7 +21,7 @@ def entry(text: str) -> dict[str, Any]:
     return {"layer": int(match[1]), "neuron": int(match[2]), "dose": float(match[3])}
 
 
-@click.command()
+@click.command(epilog=examples("calibrate ./model --steer 12:407:-1.5 --prompts prompts.txt -o calm.json"))
 @click.argument("model")
 @click.option("--steer", type=entry, metavar="LAYER:NEURON:DOSE", multiple=True, required=True, help="Up to 64.")
 @click.option("--prompts", type=FILE, help="A prompt on each line. Without it, each request is calibrated on its own.")
@@ -46,7 +46,7 @@ def calibrate(
     output: Path,
     **options: Any,
 ) -> None:
-    """Write a steering profile for MODEL, with doses scaled to what its layers give on some prompts."""
+    """Write a steering profile for a model. Its doses are scaled to what the layers give on some prompts."""
     if raw and not prompts:
         raise click.UsageError("--raw needs --prompts.")
     lines = _read_prompts(prompts) if prompts else []

@@ -8,38 +8,44 @@ from typing import Any
 import click
 
 from .checking import JSON_FLAG, reporting
-from .options import COUNT, model_flags, stay_light
+from .options import COUNT, examples, model_flags, stay_light
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 MILLISECONDS: dict[str, Any] = {"type": int, "metavar": "N"}
 SETTINGS: dict[str, dict[str, Any]] = {
     "temperature": {"type": float, "help": "By default 0, which takes the likeliest token."},
-    "top_p": {"type": float},
-    "top_k": {"type": int},
-    "min_p": {"type": float},
-    "repetition_penalty": {"type": float},
-    "frequency_penalty": {"type": float},
-    "presence_penalty": {"type": float},
+    "top_p": {"type": float, "help": "Keep the likeliest tokens, up to this share of the probability."},
+    "top_k": {"type": int, "help": "Keep this many of the likeliest tokens."},
+    "min_p": {"type": float, "help": "Drop tokens below this share of the likeliest one's probability."},
+    "repetition_penalty": {"type": float, "help": "Above 1, discourage the tokens of the prompt and the reply."},
+    "frequency_penalty": {"type": float, "help": "Discourage a token by how often the reply has it."},
+    "presence_penalty": {"type": float, "help": "Discourage a token that the reply has."},
     "seed": {"type": int, "help": "By default 0."},
     "stop": {"multiple": True, "help": "A string that ends a reply. It may be repeated."},
     "reasoning_effort": {"metavar": "LEVEL", "help": "By default, the template's own."},
     "max_output_tokens": {**COUNT, "help": "By default a quarter of the context, up to 2048."},
     "parallel_tool_calls": {"is_flag": True, "default": None, "help": "Allow several tool calls in a reply."},
     "max_queued_requests": {"type": int, "metavar": "N", "help": "By default, as many as may run."},
-    "startup_timeout_ms": MILLISECONDS,
-    "queue_timeout_ms": MILLISECONDS,
-    "request_timeout_ms": MILLISECONDS,
+    "startup_timeout_ms": {**MILLISECONDS, "help": "How long the model may take to load."},
+    "queue_timeout_ms": {**MILLISECONDS, "help": "How long a request may wait for its turn."},
+    "request_timeout_ms": {**MILLISECONDS, "help": "How long a request may take."},
     "idle_ttl_ms": {**MILLISECONDS, "help": "The prefix cache starts empty after this long without a request."},
 }
 """Each is a flag, named for its field in the lock."""
 
 
-@click.group()
+@click.group(epilog=examples("lock create ./model -o model.lock.json", "serve ./model --lock model.lock.json"))
 def lock() -> None:
     """Pin a model, its runtime and its settings, so that a run can be repeated."""
 
 
-@lock.command(params=[click.Option([f"--{name.replace('_', '-')}"], **each) for name, each in SETTINGS.items()])
+@lock.command(
+    params=[click.Option([f"--{name.replace('_', '-')}"], **each) for name, each in SETTINGS.items()],
+    epilog=examples(
+        "lock create ./model -o model.lock.json",
+        "lock create ./model -o model.lock.json --profile throughput --temperature 0.7 --seed 1",
+    ),
+)
 @click.argument("model")
 @click.option(
     "-o",
@@ -99,7 +105,7 @@ def create(
     click.echo(f"Wrote {output}: {profile}, {made.runtime.arithmetic_id}, {made.inference_id}", err=True)
 
 
-@lock.command()
+@lock.command(epilog=examples("lock check model.lock.json --model ./model"))
 @click.argument("file", type=FILE)
 @click.option("--model", metavar="MODEL", help="Also check that this is the lock's model.")
 @click.option("--chat-template", type=FILE, help="With --model: the template that the lock was made with.")

@@ -1,4 +1,4 @@
-"""What every command that loads a model shares."""
+"""What the commands share: the flags that load a model, and the form of their examples."""
 
 import os
 import sys
@@ -10,9 +10,16 @@ from typing import Any
 
 import click
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
 KV_FORMATS = "f32", "f16", "bf16", "q8_0", "turboquant_q4", "turboquant_q3", "turbo3_tcq", "polarquant", "qjl"
 """Those of spec.KVFormat, which cannot be imported without NumPy."""
+
+
+def examples(*lines: str) -> str:
+    """A command's epilog. Each line is what follows `runtime-host`, or else a whole line for a shell."""
+    shown = (line if "runtime-host " in line else f"runtime-host {line}" for line in lines)
+    return "\n  ".join([f"\b\nExample{'s' * (len(lines) > 1)}:", *shown])
 
 
 def size(text: str) -> int:

@@ -12,9 +12,13 @@ from typing import Any
 
 import click
 
+from .checking import JSON_FLAG
+from .options import examples
+from .output import table
 
-@click.group(invoke_without_command=True)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+@click.group(invoke_without_command=True, epilog=examples("plugins", "plugins new my_backend"))
+@JSON_FLAG
 @click.pass_context
 def plugins(context: click.Context, as_json: bool) -> None:
     """List the backends, and whether each can run here. Or start a new one, or check one."""
@@ -27,18 +31,13 @@ def plugins(context: click.Context, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(rows, indent=2))
         return
-
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    table = Table(Column("backend", no_wrap=True), "priority", "reads", Column("status", overflow="fold"), box=None)
-    for row in rows:
-        status = "usable" if row["usable"] else row["reason"]
-        table.add_row(row["name"], str(row["priority"]), ", ".join(row["runtime_classes"]), status)
-    Console(markup=False).print(table)
+    table(
+        ["backend", ">priority", "reads", "status"],
+        ([row["name"], row["priority"], ", ".join(row["runtime_classes"]), row["reason"] or "usable"] for row in rows),
+    )
 
 
-@plugins.command()
+@plugins.command(epilog=examples("plugins new my_backend"))
 @click.argument("name")
 def new(name: str) -> None:
     """Write a small, working backend and its test in ./NAME."""
@@ -49,11 +48,11 @@ def new(name: str) -> None:
     click.echo(f"Wrote ./{name}. Next:\n  pip install -e ./{name}\n  runtime-host plugins check {name}")
 
 
-@plugins.command()
+@plugins.command(epilog=examples("plugins check cpu_amx", "plugins check my_backend --only seeds"))
 @click.argument("backend")
 @click.option("--model", metavar="MODEL", help="A small model, for a backend that cannot read the kit's own.")
 @click.option("--only", metavar="PREFIX", default="", help="Only the rules whose names begin so, such as `seeds`.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@JSON_FLAG
 def check(backend: str, model: str | None, only: str, as_json: bool) -> None:
     """Hold BACKEND to the contract, for each capability that it claims."""
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"

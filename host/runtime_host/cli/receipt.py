@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .checking import JSON_FLAG
-from .options import model_flags, stay_light
+from .options import examples, model_flags, stay_light
 
 if TYPE_CHECKING:
     from runtime_host.chat import Model
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-@click.group()
+@click.group(epilog=examples("receipt replay receipt.json --request request.json"))
 def receipt() -> None:
     """Check what a reply's receipt says."""
 
 
-@receipt.command()
+@receipt.command(epilog=examples("receipt replay receipt.json --request request.json"))
 @click.argument("file", type=FILE)
 @click.option("--request", type=FILE, required=True, help="The request's body, as the client sent it.")
 @click.option("--model", metavar="MODEL", help="The model, if it has moved.")

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import MODEL_FLAGS
+from .checking import JSON_FLAG
+from .options import MODEL_FLAGS, SMALL_MODEL, examples
 
 if TYPE_CHECKING:
     from runtime_host.routing.router import Route, Router
@@ -33,12 +34,12 @@ def dry_router(model: str, backend: str | None, draft: str, options: Mapping[str
     )
 
 
-@click.command()
+@click.command(epilog=examples(f"route {SMALL_MODEL}"))
 @click.argument("model")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@JSON_FLAG
 @engine_flags
 def route(model: str, as_json: bool, backend: str | None, draft: str, **options: Any) -> None:
-    """Say which backend would run MODEL, and why no other would. Kernels with no record are verified first."""
+    """Say which backend would run a model, and why no other would. Kernels with no record are verified first."""
     from runtime_host.routing import discover
     from runtime_host.routing.choice import Refused
 

@@ -1,84 +1,112 @@
 """`runtime-host run`."""
 
+import codecs
+import os
+import select
+import stat
 import sys
-from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import click
 
 import runtime_host
 
-from .options import model_flags, stay_light
+from .conversation import SETTINGS, Conversation
+from .options import SMALL_MODEL, examples, model_flags, stay_light
+from .output import note
 
-if TYPE_CHECKING:
-    from runtime_host.chat.local import LocalModel
+STDIN = "-"
+SILENCE_SECONDS = 2
+"""A script may leave its own standard input open, and never write to it."""
 
-Messages = list[dict[str, str]]
 
-
-@click.command()
+@click.command(
+    params=[click.Option([f"--{name.replace('_', '-')}"], **each) for name, each in SETTINGS.items()],
+    epilog=examples(
+        f"run {SMALL_MODEL}",
+        f'run {SMALL_MODEL} "Name three rivers."',
+        'git diff | runtime-host run ./model "Summarise this change."',
+        'run ./model "Describe Oslo." --schema city.schema.json > oslo.json',
+    ),
+)
 @click.argument("model")
-@click.argument("prompt", required=False)
+@click.argument("words", metavar="[PROMPT]...", nargs=-1)
 @click.option("--system", metavar="TEXT", help="A system message.")
-@click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="The most tokens in a reply.")
-@click.option("--temperature", type=float, help="0 always takes the likeliest token. By default, the model's own.")
-@click.option("--seed", type=int, help="Make sampled replies repeatable.")
+@click.option("--schema", type=click.Path(dir_okay=False, path_type=Path), help="Reply in JSON that fits this schema.")
+@click.option("--stats", is_flag=True, help="After each reply, show its tokens and its speed.")
+@click.option("--no-history", is_flag=True, help="In a chat, neither read nor save the lines that are typed.")
 @click.option("--lora", metavar="PATH", help="Use this PEFT adapter: a folder or a hub id.")
 @click.option("--steering", metavar="FILE", help="Use this steering profile.")
 @model_flags
 def run(
-    model: str, prompt: str | None, system: str | None, lora: str | None, steering: str | None, **options: Any
+    model: str,
+    words: Sequence[str],
+    system: str | None,
+    schema: Path | None,
+    stats: bool,
+    no_history: bool,
+    lora: str | None,
+    steering: str | None,
+    **options: Any,
 ) -> None:
-    """Answer PROMPT, or standard input; on a terminal, chat. A PROMPT of - also reads standard input."""
-    settings = {name: options.pop(name) for name in ("max_tokens", "temperature", "seed")}
+    """Chat with a model, or answer one prompt.
+
+    Text that is piped in follows PROMPT, or stands where PROMPT has a lone -. Only the reply goes to standard output.
+    """
+    settings = {name: options.pop(name) for name in SETTINGS}
     for option, field, source in (("lora", "model", lora), ("steering", "steering", steering)):
         if source:
             options[option], settings[field] = {"given": source}, "given"
-    messages = [{"role": "system", "content": system}] if system else []
-    if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
-    if prompt is not None and not prompt.strip():
-        raise click.UsageError("The prompt is empty.")
+    system = system and _text(os.fsencode(system), "--system")
+    if not words and not os.isatty(0):
+        words = [STDIN]
+    prompt = _prompt(words) if words else None
     stay_light()
+    if schema:
+        from runtime_host.documents.reader import read_json
+
+        settings["constraint"] = {"type": "json_schema", "json_schema": read_json(schema), "param": "--schema"}
     with runtime_host.load(model, **options) as loaded:
+        conversation = Conversation(loaded, settings, system, stats)
         if prompt is None:
-            _converse(loaded, messages, settings)
-        else:
-            _answer(loaded, [*messages, {"role": "user", "content": prompt}], settings)
+            from .prompting import converse
+
+            converse(conversation, model, remember=not no_history)
+            return
+        if STDIN not in words and _is_piped():
+            prompt = f"{prompt}\n\n{_read_stdin()}".rstrip()
+        conversation.ask(prompt)
 
 
-def _answer(model: "LocalModel", messages: Messages, settings: dict[str, Any]) -> str:
-    """Reasoning goes to standard error, so that a pipe gets only the answer."""
-    text, thinking = "", False
-    with closing(model.stream_chat(messages, **settings)) as pieces:
-        for piece in pieces:
-            if piece.reasoning or (thinking and piece.text):
-                click.secho(piece.reasoning + "\n\n" * bool(piece.text), nl=False, err=True, dim=True)
-                thinking = not piece.text
-            click.echo(piece.text, nl=False, color=True)  # Else click would strip escape codes in a pipe.
-            text += piece.text
-    click.echo()
-    return text
+def _prompt(words: Sequence[str]) -> str:
+    typed = [_text(os.fsencode(word), "The prompt") for word in words]
+    place = typed.index(STDIN) if STDIN in typed else len(typed)
+    parts = " ".join(typed[:place]), _read_stdin() if STDIN in typed else "", " ".join(typed[place + 1 :])
+    if not (prompt := "\n\n".join(filter(None, parts))).strip():
+        raise click.UsageError("The prompt is empty. Give one after MODEL, or pipe it in.")
+    return prompt
 
 
-def _converse(model: "LocalModel", opening: Messages, settings: dict[str, Any]) -> None:
-    import readline  # noqa: F401  (gives `input` line editing)
+def _is_piped() -> bool:
+    if sys.stdin is None or stat.S_IFMT(os.fstat(0).st_mode) not in (stat.S_IFIFO, stat.S_IFREG):
+        return False
+    if not (ready := select.select([0], [], [], SILENCE_SECONDS)[0]):
+        note("Standard input is silent, and is left out. To wait for it, put - after the prompt.")
+    return bool(ready)
 
-    from runtime_host.chat import RequestError
 
-    click.echo("Ctrl-C drops a reply, /clear forgets the conversation, and Ctrl-D leaves.", err=True)
-    history = opening
-    with suppress(EOFError, KeyboardInterrupt):
-        while True:
-            line = input("> ").strip()
-            if line == "/clear":
-                history = opening
-            elif line:
-                asked = [*history, {"role": "user", "content": line}]
-                try:
-                    history = [*asked, {"role": "assistant", "content": _answer(model, asked, settings)}]
-                except KeyboardInterrupt:
-                    click.echo()
-                except RequestError as error:
-                    click.echo(f"Error: {error}", err=True)
-    click.echo()
+def _read_stdin() -> str:
+    return _text(sys.stdin.buffer.read(), "Standard input").rstrip("\n") if sys.stdin else ""
+
+
+def _text(data: bytes, what: str) -> str:
+    """However it was saved."""
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise click.ClickException(f"{what} is not UTF-8 text, at byte {error.start}. Convert it first.") from error
+    if "\0" in text:
+        raise click.ClickException(f"{what} has NUL bytes, so it is not UTF-8 text. Convert it first.")
+    return text.replace("\r\n", "\n")

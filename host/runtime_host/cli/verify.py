@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from .checking import JSON_FLAG
+from .options import SMALL_MODEL, examples
 from .route import dry_router, engine_flags
 
 if TYPE_CHECKING:
@@ -16,16 +18,16 @@ if TYPE_CHECKING:
     from runtime_host.routing.survey import Verdict
 
 
-@click.command()
+@click.command(epilog=examples("verify --backend cpu_amx", f"verify {SMALL_MODEL} --quantize q4_0"))
 @click.argument("model", required=False)
 @click.option("--all-targets", is_flag=True, help="Go on to the other instruction sets after one has passed.")
 @click.option("--write", is_flag=True, help="Put the results in the verifiedBackends of MODEL, a manifest.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@JSON_FLAG
 @engine_flags
 def verify(
     model: str | None, all_targets: bool, write: bool, as_json: bool, backend: str | None, draft: str, **options: Any
 ) -> None:
-    """Check kernels against the reference, and write the records: those that MODEL needs, or else every kind."""
+    """Check kernels against the reference, and write the records. It checks those that MODEL needs, or every kind."""
     from runtime_host.routing import discover
     from runtime_host.routing.survey import survey
     from runtime_host.spec import Options

@@ -3,7 +3,7 @@
 import glob
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -36,7 +36,8 @@ NEEDED = [
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 
 
-def resolve(model: str) -> Artifact:
+def resolve(model: str, update: bool = False) -> Artifact:
+    """The hub is asked only about what is not cached, or with `update`."""
     path = _path(model)
     if path.is_file() and path.suffix in SINGLE_FILES:
         return Artifact(path.absolute(), SINGLE_FILES[path.suffix])
@@ -44,11 +45,11 @@ def resolve(model: str) -> Artifact:
         raise LoadError(f"{model} is not a model. Name the folder that holds config.json and the weights.")
     repository, _, label = model.partition(":")
     if label and HUB_ID.fullmatch(repository) and not path.is_dir():
-        return Artifact(_fetch_gguf(repository, label), SINGLE_FILES[".gguf"])
+        return Artifact(_fetch_gguf(repository, label, update), SINGLE_FILES[".gguf"])
     if not path.is_dir():
         if not HUB_ID.fullmatch(model) or path.suffix in SINGLE_FILES:
             raise LoadError(f"There is no model folder or file at {model}.")
-        path = _fetch(model)
+        path = _fetch(model, update)
     if not (path / "config.json").is_file():
         hint = "".join(f" To run a GGUF, name the file, such as {file}." for file in sorted(path.glob("*.gguf"))[:1])
         raise LoadError(f"{model} is not a model: it has no config.json.{hint}")
@@ -68,8 +69,8 @@ def resolve_adapter(adapter: str) -> Path:
         folder = Path(snapshot_download(adapter, allow_patterns=ADAPTER, local_files_only=True))
         if all((folder / name).exists() for name in ADAPTER):
             return folder
-    with _downloading(adapter):
-        return Path(snapshot_download(adapter, allow_patterns=ADAPTER))
+    with _downloading(adapter) as download:
+        return download(adapter, ADAPTER)
 
 
 def _path(name: str) -> Path:
@@ -89,15 +90,17 @@ def _folder_class(folder: Path) -> str:
     return "safetensors"
 
 
-def _fetch(model: str) -> Path:
+def _fetch(model: str, update: bool) -> Path:
     from huggingface_hub import errors, list_repo_files, snapshot_download
 
     with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
         folder = Path(snapshot_download(model, allow_patterns=NEEDED, local_files_only=True))
-        if _has_weights(folder) and (folder / "config.json").exists() and any(folder.glob("tokenizer*")):
+        if not update and _has_weights(folder) and (folder / "config.json").exists() and any(folder.glob("tokenizer*")):
             return folder
-    with _downloading(model):
-        folder = Path(snapshot_download(model, allow_patterns=NEEDED))
+    with _downloading(model) as download:
+        if update:
+            list_repo_files(model)  # With no answer from the hub, a download would settle for the cache.
+        folder = download(model, NEEDED)
         if _has_weights(folder):
             return folder
         if models := _gguf_models(list_repo_files(model)):
@@ -105,16 +108,16 @@ def _fetch(model: str) -> Path:
     raise LoadError(f"{model} has no safetensors weights. Pickled weights are never loaded.")
 
 
-def _fetch_gguf(repository: str, label: str) -> Path:
+def _fetch_gguf(repository: str, label: str, update: bool) -> Path:
     """The first part of the one model whose name is, or ends in, `label`."""
     from huggingface_hub import errors, list_repo_files, snapshot_download
 
     with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
         folder = Path(snapshot_download(repository, allow_patterns=[], local_files_only=True))
         models = _gguf_models(file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf") if file.exists())
-        if len(names := _labelled(models, label)) == 1:
+        if not update and len(names := _labelled(models, label)) == 1:
             return folder / models[names[0]][0]
-    with _downloading(repository):
+    with _downloading(repository) as download:
         models = _gguf_models(list_repo_files(repository))
         if len(names := _labelled(models, label)) != 1:
             listed = ", ".join(names or models) or "none"
@@ -122,7 +125,7 @@ def _fetch_gguf(repository: str, label: str) -> Path:
                 f"{repository} has {'several' if names else 'no'} GGUF models named {label}. It has: {listed}."
             )
         parts = models[names[0]]
-        return Path(snapshot_download(repository, allow_patterns=list(map(glob.escape, parts))), parts[0])
+        return download(repository, list(map(glob.escape, parts))) / parts[0]
 
 
 def _gguf_models(files: Iterable[str]) -> dict[str, list[str]]:
@@ -142,17 +145,20 @@ def _labelled(names: Iterable[str], label: str) -> list[str]:
 
 
 @contextmanager
-def _downloading(model: str) -> Iterator[None]:
+def _downloading(model: str) -> Iterator[Callable[[str, list[str]], Path]]:
     from huggingface_hub import errors
 
+    from .download import download
+
     try:
-        yield
+        yield download
     except LoadError:
         raise
     except errors.GatedRepoError as error:
         raise LoadError(f"{model} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise LoadError(f"{model} is neither a folder nor a model that you can read on the hub.") from error
+        advice = "Check its spelling, as in OWNER/NAME. If it is private, run `hf auth login`."
+        raise LoadError(f"{model} is neither a folder nor a model that you can read on the hub. {advice}") from error
     except Exception as error:
         cause = explain(error.__cause__ or error)
         raise LoadError(f"{model} is not a folder, is not fully cached, and cannot be downloaded: {cause}") from error
