@@ -86,6 +86,7 @@ def test_only_needed_files_are_fetched_and_only_while_some_are_missing(hub, tmp_
     assert hub.requests == []
     [weights] = tmp_path.glob("cache/*/snapshots/*/model.safetensors")
     weights.unlink()
+    weights.with_name("journal").unlink()
     [row] = json.loads(pull("org/model", hub.server_port, tmp_path, "--json").stdout)
     assert weights.exists()
     assert row["bytes"] == sum(len(data) for name, data in hub.files.items() if name not in UNWANTED)
