@@ -10,18 +10,27 @@ from starlette.middleware.cors import CORSMiddleware
 from runtime_host.chat import Catalogue, RequestError
 from runtime_host.serving import Unavailable
 
-from . import admin, decisions, messages, openai, receipts, responses, utilities
+from . import admin, decisions, messages, metrics, openai, receipts, responses, utilities
 from .guards import Access, Guard
 from .holding import Holding
 from .http import error_response
+from .logs import ID_HEADERS, Observer
 
 
 def create_app(models: Catalogue, access: Access, clerk: receipts.Clerk) -> FastAPI:
     """`models` holds each model under every name that it is served as."""
-    cors = Middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=access.origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=ID_HEADERS,
+    )
+    meter = metrics.Meter()
     app = FastAPI(
         openapi_url=None,
         middleware=[
+            Middleware(Observer, meter.count, error_response),
             Middleware(Guard, access.check_source),
             *([cors] if access.origins else []),
             Middleware(Guard, access.check_key),
@@ -30,6 +39,7 @@ def create_app(models: Catalogue, access: Access, clerk: receipts.Clerk) -> Fast
         exception_handlers=dict.fromkeys((RequestError, Unavailable, HTTPException), error_response),
     )
     app.state.models, app.state.clerk, app.state.started = models, clerk, int(time.time())
-    for routes in (openai, responses, messages, decisions, receipts, utilities, admin):
+    app.state.meter = meter
+    for routes in (openai, responses, messages, decisions, receipts, utilities, metrics, admin):
         app.include_router(routes.router)
     return app

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -16,6 +17,7 @@ from runtime_host.chat import RequestError
 from runtime_host.spec import data_folder, write_whole
 
 from .http import error_response
+from .logs import Refuse
 
 ADMIN_KEY = "RUNTIME_HOST_ADMIN_KEY"
 OPEN_PATHS = ("/health",)
@@ -24,7 +26,7 @@ PORT = re.compile(r":\d*$")
 
 @dataclass(frozen=True)
 class Access:
-    api_key: str | None = None
+    keys: Sequence[str] = ()
     hosts: Sequence[str] = ()
     origins: Sequence[str] = ()
 
@@ -39,15 +41,24 @@ class Access:
             raise RequestError(message, code="origin_not_allowed", status=403)
 
     def check_key(self, http: HttpRequest) -> None:
-        """Notes the caller's key, which owns its receipts. A server with no key has one caller."""
-        http.state.key = self.api_key or ""
+        """Notes the caller's key, which owns its receipts, and its tenant. A server with no key has one caller."""
+        http.state.key = http.state.tenant = ""
         if http.scope["path"].startswith("/admin/"):
             if not _offers(http, admin_key()):
                 message = f"Send the admin key as `Authorization: Bearer KEY`. It is {ADMIN_KEY}, or else in admin.key."
                 raise RequestError(message, code="invalid_admin_key", status=401)
-        elif self.api_key is not None and http.scope["path"] not in OPEN_PATHS and not _offers(http, self.api_key):
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise RequestError(message, code="invalid_api_key", status=401)
+        elif self.keys and http.scope["path"] not in OPEN_PATHS:
+            if (key := _offers(http, *self.keys)) is None:
+                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+                raise RequestError(message, code="invalid_api_key", status=401)
+            http.state.key, http.state.tenant = key, self._tenants[key]
+            http.state.visit.facts["key"] = self.keys.index(key) + 1
+
+    @cached_property
+    def _tenants(self) -> dict[str, str]:
+        """They reach receipts and the disk tier. Under the admin key, neither can be used to test a guess at a key."""
+        secret = admin_key().encode(errors="replace")
+        return {key: hmac.digest(secret, key.encode(), "sha256").hex() for key in self.keys}
 
     def _allows_host(self, name: str) -> bool:
         with suppress(ValueError):
@@ -75,10 +86,17 @@ def make_admin_key() -> str:
     return ADMIN_KEY if os.environ.get(ADMIN_KEY) else str(file)
 
 
-def _offers(http: HttpRequest, key: str) -> bool:
-    scheme, _, bearer = http.headers.get("authorization", "").partition(" ")
-    offered = (bearer.strip() if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", ""))
-    return bool(key) and any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in offered)
+def bearer(http: HttpRequest) -> str:
+    scheme, _, credential = http.headers.get("authorization", "").partition(" ")
+    return credential.strip() if scheme.lower() == "bearer" else ""
+
+
+def _offers(http: HttpRequest, *keys: str) -> str | None:
+    """Which of them the request has. If it has two, that of `Authorization`."""
+    for offered in filter(None, (bearer(http), http.headers.get("x-api-key"))):
+        if known := [key for key in keys if hmac.compare_digest(offered.encode("latin-1"), os.fsencode(key))]:
+            return known[0]
+    return None
 
 
 def _name(host: str) -> str:
@@ -88,8 +106,8 @@ def _name(host: str) -> str:
 class Guard:
     """Answers in the app's place when `check` raises RequestError."""
 
-    def __init__(self, app: ASGIApp, check: Callable[[HttpRequest], None]) -> None:
-        self._app, self._check = app, check
+    def __init__(self, app: ASGIApp, check: Callable[[HttpRequest], None], refuse: Refuse = error_response) -> None:
+        self._app, self._check, self._refuse = app, check, refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
@@ -98,5 +116,5 @@ class Guard:
             try:
                 self._check(http)
             except RequestError as error:
-                app = await error_response(http, error)
+                app = await self._refuse(http, error)
         await app(scope, receive, send)

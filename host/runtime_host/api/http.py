@@ -1,7 +1,8 @@
 """What every route shares: reading a body, and answering in JSON."""
 
 import json
-from collections.abc import Mapping
+from codecs import BOM_UTF8
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from pydantic_core import from_json
@@ -14,6 +15,8 @@ from runtime_host.chat import RequestError
 from runtime_host.serving import Unavailable
 
 MOST_BODY_BYTES = 8 * 2**20
+MOST_NESTING = 200
+"""The parser's own limit."""
 MESSAGES_PATH = "/v1/messages"
 MESSAGES_ERRORS = {
     401: "authentication_error",
@@ -32,21 +35,29 @@ def json_response(content: Json, status: int = 200, headers: Mapping[str, str] |
     return Response(dumps(content), status, headers, "application/json")
 
 
-async def read_body(http: HttpRequest, most: int = MOST_BODY_BYTES) -> Json:
+async def arriving(http: HttpRequest, most: int) -> AsyncIterator[bytes]:
+    """The body's parts. One of over `most` bytes is refused as soon as that is known."""
     too_large = RequestError(f"The body may be at most {most} bytes.", code="body_too_large", status=413)
     if int(http.headers.get("content-length", 0)) > most:
         raise too_large
-    data = bytearray()
     try:
         async for part in http.stream():
-            data += part
-            if len(data) > most:
+            if (most := most - len(part)) < 0:
                 raise too_large
-        body = from_json(data)  # It also refuses lone surrogates, deep nesting and endless numbers.
+            yield part
     except ClientDisconnect:
         raise RequestError("The connection closed before the body ended.") from None
+
+
+async def read_body(http: HttpRequest, most: int = MOST_BODY_BYTES) -> Json:
+    data = b"".join([part async for part in arriving(http, most)]).removeprefix(BOM_UTF8)
+    try:
+        body = from_json(data)  # It also refuses lone surrogates, deep nesting and endless numbers.
     except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+        reason = str(error).replace(
+            "recursion limit exceeded", f"it may be nested at most {MOST_NESTING} deep, and is deeper"
+        )
+        raise RequestError(f"The body is not valid JSON: {reason}.", code="invalid_json") from None
     if not isinstance(body, dict):
         raise RequestError("The body should be a JSON object.", code="invalid_json")
     http.state.body = data
@@ -80,5 +91,6 @@ async def error_response(http: HttpRequest, error: Exception) -> Response:
         headers = error.headers
         error = RequestError(f"{error.detail}: {http.method} {http.scope['path'][:200]}", status=error.status_code)
     status = error.status if isinstance(error, RequestError | Unavailable) else 503
+    http.state.visit.facts["error"] = getattr(error, "code", None)
     shape = messages_error_body if f"{http.scope['path']}/".startswith(f"{MESSAGES_PATH}/") else error_body
     return json_response(shape(error), status, {"www-authenticate": "Bearer"} if status == 401 else headers)

@@ -11,7 +11,7 @@ from .openai_constraints import constraint_of
 from .translating import UNSUPPORTED, refuse
 
 TRANSLATED = {"messages", "chat_template_kwargs", "prompt", "echo", "logprobs", "tools", "tool_choice", "constraint"}
-SHARED = Request.model_fields.keys() - TRANSLATED - {"occasion", "candidates"}
+SHARED = Request.model_fields.keys() - TRANSLATED - {"occasion", "candidates", "tenant"}
 """The fields that both routes pass on unchanged."""
 
 

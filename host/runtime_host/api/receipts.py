@@ -178,12 +178,14 @@ class Archivist(Clerk):
 async def start(
     http: HttpRequest, reply_id: str, model: Model, request: Request, output: Output | None = None
 ) -> Stream:
-    """`Model.start`, with a receipt to come. The request keeps an occasion that it was given."""
+    """`Model.start` for the tenant, metered and with a receipt to come. A request keeps an occasion that it has."""
     clerk: Clerk = http.app.state.clerk
-    if "occasion" not in request.model_fields_set:
-        request = request.model_copy(update={"occasion": clerk.occasion()})
-    stream = await model.start(request)
+    occasion = {} if "occasion" in request.model_fields_set else {"occasion": clerk.occasion()}
     path, state = http.scope["route"].path, http.state
+    request = request.model_copy(update={"tenant": state.tenant, **occasion})
+    stream = await model.start(request)
+    http.app.state.meter.follow(state.visit, model.worker.model, stream)
+    state.visit.facts["reply_id"] = reply_id
     clerk.follow(Exchange(state.key, reply_id, path, state.body, model, request, stream, output))
     return stream
 

@@ -92,13 +92,13 @@ class Model:
             param = request.constraint.param if request.constraint else "tools"
             generation = replace(generation, grammar=await self._grammars.handle(grammar, param))
         writers: list[Writer] = []
-        plain = self.namespace(generation.namespace)
+        plain = self.namespace(generation.namespace, request.tenant)
         for prompt in prompts:
             steering = await steerer.steering(self.worker, prompt.tokens, plain) if steerer else None
             shared = replace(
                 generation,
                 max_tokens=min(generation.max_tokens, self.info.context - len(prompt.tokens)),
-                namespace=self.namespace(generation.namespace, steering),
+                namespace=self.namespace(generation.namespace, request.tenant, steering),
                 adapter=self.adapter.handle if self.adapter else None,
                 steering=steering,
                 probe=prompt.probe,
@@ -108,9 +108,9 @@ class Model:
                 writers.append(Writer(len(writers), prompt, own, request.stop, self.vocabulary, layout))
         return writers
 
-    def namespace(self, salt: str, steering: Steering | None = None) -> str:
+    def namespace(self, salt: str, tenant: str = "", steering: Steering | None = None) -> str:
         """Names all that shapes the state, beyond the model and the tokens. No salt can spell the first line."""
-        variant = ascii((self.adapter and self.adapter.digest, steering))
+        variant = ascii((self.adapter and self.adapter.digest, tenant, steering))
         return f"{hashlib.sha256(variant.encode()).hexdigest()}\n{salt}"
 
     def tokenize_chat(self, request: Request) -> list[int]:

@@ -144,6 +144,8 @@ class Request(Checked):
     logprobs: Alternatives | None = None
     """If not None, report each token's logprob and this many of the likeliest tokens."""
     cache_salt: str = Field("", max_length=1024)
+    tenant: str = ""
+    """Whose request it is. Tenants share no cached state, whatever their salts. No body can set it."""
     prompt_cache_key: str = Field("", max_length=1024)
     """A hint, which under a lock stands in for a missing `cache_salt`."""
     cache_precision: Encoding = "lossless"

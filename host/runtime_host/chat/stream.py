@@ -1,6 +1,7 @@
 """The events of one request, from its submission to its end."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from typing import Self
@@ -24,6 +25,8 @@ class Stream:
         """Each is called once, when the last reply has ended in any way."""
         self.status = "completed"
         """How it ended, once it has: or else "cancelled" or "failed"."""
+        self.first_token: float | None = None
+        """When it came, by `time.monotonic`."""
         self._worker = worker
         self._writers = {next(worker.job_ids): writer for writer in writers}
         self._running = set(self._writers)
@@ -102,6 +105,8 @@ class Stream:
             return
         writer = self._writers[job_id]
         self._cached[job_id] = cached
+        if tokens and self.first_token is None:
+            self.first_token = time.monotonic()
         if scores:
             writer.score(scores)
         left = self._cuts[job_id] - writer.tokens if job_id in self._cuts else len(tokens) + 1

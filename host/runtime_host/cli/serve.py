@@ -62,6 +62,7 @@ def serve(**given: Any) -> None:
         def announce() -> None:
             click.echo(f"Admin key: {api.make_admin_key()}", err=True)
             click.echo(f"Serving on {base_url(flags, listener)}/v1", err=True)
+            api.start_logs(flags.log_level)
 
         app = api.create_app(catalogue, access(flags), open_clerk(stack, flags, catalogue))
         api.serve(app, listener, prepare, announce)

@@ -11,20 +11,43 @@ import click
 if TYPE_CHECKING:
     from runtime_host.api import Access
 
+
+class Key(click.types.StringParamType):
+    def split_envvar_value(self, rv: str) -> list[str]:
+        """One key a line. Split at spaces, a phrase would become several weak keys."""
+        return [*filter(str.strip, rv.splitlines())] or [rv]
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not (key := str(value).removeprefix("\ufeff").strip()):
+            raise click.UsageError("--api-key is empty.")
+        if not key.isprintable():
+            raise click.UsageError("--api-key holds a character that no header can carry.")
+        return key
+
+
 ACCESS_FLAGS: dict[str, dict[str, Any]] = {
     "--port": {"type": click.IntRange(0, 65535), "default": 8000, "help": "0 takes any free port."},
     "--host": {"default": "127.0.0.1", "help": "Any address but loopback needs --api-key."},
-    "--api-key": {"metavar": "KEY", "envvar": "RUNTIME_HOST_API_KEY", "help": "Require this key."},
+    "--api-key": {
+        "type": Key(),
+        "metavar": "KEY",
+        "multiple": True,
+        "envvar": "RUNTIME_HOST_API_KEY",
+        "help": "Require this key, or one of several. Each has its own cache and receipts.",
+    },
     "--allow-host": {"metavar": "NAME", "multiple": True, "help": "Also answer requests for this host name."},
     "--allow-origin": {"metavar": "URL", "multiple": True, "help": "Let web pages from this origin call the server."},
+    "--log-level": {
+        "type": click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+        "default": "info",
+        "help": "info logs a line for each request, and debug also for each GET.",
+    },
 }
 
 
 def listen(flags: SimpleNamespace) -> socket.socket:
     """Connections made while the models load wait in the socket's queue."""
-    host, port, guarded = flags.host, flags.port, flags.api_key is not None
-    if guarded and not flags.api_key.strip():
-        raise click.UsageError("--api-key is empty.")
+    host, port, guarded = flags.host, flags.port, bool(flags.api_key)
     try:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
     except (OSError, UnicodeError) as error:
