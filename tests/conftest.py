@@ -1,7 +1,12 @@
+import gc
 import os
+import sys
 from functools import partial
 
 import pytest
+
+# Read as NumPy and torch are imported. Their idle threads would spin against the kernels, and against other tests.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 from runtime_host.verify.reference import ReferenceDevice
 from runtime_host_cpu_amx.device import CpuDevice
@@ -11,15 +16,36 @@ from support.emulation import ISAS, emulating
 
 # Triton reads it as it is imported, which torch may do in any test.
 os.environ.setdefault("TRITON_INTERPRET", str(int(CudaBackend().probe() is not True)))
+# Hundreds of processes import the same source, so it is compiled once.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
+SHARED = "kernels", "records", "weights", "digests", "openings"
+"""The parts of the cache that tests on different cores have in common, as servers on one machine do."""
 DEVICES = {"reference": ReferenceDevice} | {f"cpu_amx-{isa.name}": partial(CpuDevice, 2, isa) for isa in ISAS}
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The objects that torch and transformers import are kept out of the garbage collector's rounds."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture(scope="session", autouse=True)
-def home(tmp_path_factory):
-    """The tests share one cache of compiled kernels, and leave the user's alone."""
+def home(tmp_path_factory, worker_id):
+    """The tests compile and verify each kernel once, and leave the user's cache alone."""
+    folder, run = tmp_path_factory.mktemp("home"), tmp_path_factory.getbasetemp()
+    (folder / "cache").mkdir()
+    for kind in SHARED:
+        (common := (run if worker_id == "master" else run.parent) / "cache" / kind).mkdir(parents=True, exist_ok=True)
+        (folder / "cache" / kind).symlink_to(common)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RUNTIME_HOST_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("RUNTIME_HOST_HOME", str(folder))
         yield
 
 
