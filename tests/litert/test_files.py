@@ -17,7 +17,7 @@ from runtime_host.spec import Artifact, LoadError, Options
 from runtime_host_litert import LiteRtBackend
 from runtime_host_litert.container import Container
 from runtime_host_litert.spelling import Speller
-from support.litert_files import TINY, like_gemma, with_channel
+from support.litert_files import TINY, like_gemma, with_channel, with_tokenizer
 from support.text_models import user
 
 
@@ -108,6 +108,12 @@ def test_a_damaged_file_is_refused(tmp_path, damage, cause):
     (file := tmp_path / "model.litertlm").write_bytes(damage(TINY.read_bytes()))
     with pytest.raises(LoadError, match=cause):
         LiteRtBackend().open(Artifact(file, "litert-lm"), Options())
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model"])
+def test_a_damaged_tokenizer_is_refused(tmp_path, name):
+    with pytest.raises(LoadError, match=r"The tokenizer in .* is damaged"):
+        LiteRtBackend().open(Artifact(with_tokenizer(tmp_path, name, b'{"a": 1}'), "litert-lm"), Options())
 
 
 @pytest.mark.parametrize(

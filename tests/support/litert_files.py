@@ -51,6 +51,10 @@ def with_channel(folder, start, end):
     return _build(folder, metadata, *Container(TINY).tokenizer())
 
 
+def with_tokenizer(folder, name, content):
+    return _build(folder, Container(TINY).metadata, name, content)
+
+
 def _build(folder, metadata, tokenizer, content):
     [graph] = Container(TINY)._spans(AnySectionDataType.TFLiteModel)
     parts = {tokenizer: content, "graph": TINY.read_bytes()[graph], "about.pb": metadata.SerializeToString()}

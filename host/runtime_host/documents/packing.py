@@ -60,7 +60,7 @@ def _weight_format(model: Path) -> str:
     if model.is_dir():
         for tensor in read_shards(model).values():
             values[tensor.dtype.lower()] += math.prod(tensor.shape)
-    elif model.suffix == ".gguf":
+    elif model.suffix.lower() == ".gguf":
         from gguf import GGMLQuantizationType
 
         for stored in find_tensors(Header(model)).values():

@@ -39,15 +39,16 @@ ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 def resolve(model: str, update: bool = False) -> Artifact:
     """The hub is asked only about what is not cached, or with `update`."""
     path = _path(model)
-    if path.is_file() and path.suffix in SINGLE_FILES:
-        return Artifact(path.absolute(), SINGLE_FILES[path.suffix])
+    single = SINGLE_FILES.get(path.suffix.lower())
+    if path.is_file() and single:
+        return Artifact(path.absolute(), single)
     if path.is_file():
         raise LoadError(f"{model} is not a model. Name the folder that holds config.json and the weights.")
     repository, _, label = model.partition(":")
     if label and HUB_ID.fullmatch(repository) and not path.is_dir():
         return Artifact(_fetch_gguf(repository, label, update), SINGLE_FILES[".gguf"])
     if not path.is_dir():
-        if not HUB_ID.fullmatch(model) or path.suffix in SINGLE_FILES:
+        if not HUB_ID.fullmatch(model) or single:
             raise LoadError(f"There is no model folder or file at {model}.")
         path = _fetch(model, update)
     if not (path / "config.json").is_file():
@@ -165,7 +166,11 @@ def _downloading(model: str) -> Iterator[Callable[[str, list[str]], Path]]:
 
 
 def _has_weights(folder: Path) -> bool:
-    """Other programs share the cache, and may have fetched only a part of a model."""
-    index = folder / INDEX
-    shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    return all((folder / shard).exists() for shard in shards)
+    """Other programs share the cache, and may have fetched only a part of a model. Loading reports a damaged index."""
+    try:
+        shards = [folder / shard for shard in json.loads((folder / INDEX).read_bytes())["weight_map"].values()]
+    except FileNotFoundError:
+        shards = [folder / "model.safetensors"]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        shards = []
+    return all(map(Path.exists, shards))

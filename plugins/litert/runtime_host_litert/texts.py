@@ -7,6 +7,8 @@ from typing import Any
 from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer
 
+from runtime_host.spec import LoadError
+
 from .container import Container
 
 ROLES = {"system": "system", "user": "user", "assistant": "model"}
@@ -19,6 +21,12 @@ class Spellings:
         self.name, self.content = container.tokenizer()
         self.encode: Callable[[str], Sequence[int]]
         self._find: Callable[[str], int | None]
+        try:
+            self._parse()
+        except (ValueError, RuntimeError) as error:
+            raise LoadError(f"The tokenizer in {container.path} is damaged: {error}") from error
+
+    def _parse(self) -> None:
         if self.name == "tokenizer.json":
             tokenizer = Tokenizer.from_buffer(self.content)
             self.size: int = tokenizer.get_vocab_size()
@@ -37,7 +45,7 @@ class Spellings:
     def ends(self, metadata: Any) -> list[int]:
         """The library also stops at runs, such as an end token and a line break, but those add nothing to these."""
         runs = list(map(self.tokens, metadata.stop_tokens))
-        return sorted({run[0] for run in runs if len(run) == 1} or {min(runs, key=len)[0] for _ in runs})
+        return sorted({run[0] for run in runs if len(run) == 1}) or min(runs, key=len, default=[])[:1]
 
 
 def text_files(container: Container) -> dict[str, bytes]:
