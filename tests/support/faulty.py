@@ -103,6 +103,17 @@ def _forgetting(op, batch):
     return replace(op, window=op.window or 512), batch
 
 
+def _first_keys(op, batch):
+    """Attention that is not causal sees only 512 keys."""
+    segments = [
+        segment._replace(
+            extents={name: it._replace(length=min(it.length, 512)) for name, it in segment.extents.items()}
+        )
+        for segment in batch.segments
+    ]
+    return op, batch if op.causal else replace(batch, segments=segments)
+
+
 def _in_place(op, batch):
     """The state is updated where it lies, so rejected drafts stay in it."""
     segments = [
@@ -147,6 +158,8 @@ DEVICES = {
         "raising": spoiling(spec.Attend, lambda _: 1 / 0),
         "crashing_at_once": {"__init__": segfault},
         "softmax_scale": misreading(spec.Attend, lambda op, batch: (replace(op, scale=op.scale * 1.01), batch)),
+        "short_sighted": misreading(spec.Attend, _first_keys),
+        "stores_wrongly": misreading(spec.Store, lambda op, batch: (replace(op, values=op.keys), batch)),
         "forgetful": misreading(spec.Attend, _forgetting),
         "wide_window": misreading(
             spec.Attend,

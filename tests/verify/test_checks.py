@@ -68,6 +68,17 @@ def test_windows_and_rollback_are_exercised(fault, kernel):
     assert any(failed(checks(device, graph, kernel)) for graph in specimens(device))
 
 
+@pytest.mark.parametrize(
+    ("fault", "reading", "writing"),
+    [("sound", set(), set()), ("short_sighted", {"Attend"}, set()), ("stores_wrongly", {"Attend", "Step"}, {"Step"})],
+)
+def test_each_side_of_cross_attention_is_checked_alone(fault, reading, writing):
+    space, (x, y) = spec.KVSpace("cross", 2, 2, 16, "f32"), (spec.Input(name, 32) for name in "xy")
+    reader = spec.Graph({"out": spec.Attend(x, space, 1, 0.25, causal=False)})
+    writer = spec.Graph({}, (spec.Store(x, y, space, 1),))
+    assert [failed(checks(DEVICES[fault](), graph)) for graph in (reader, writer)] == [reading, writing]
+
+
 def test_a_fault_that_only_the_whole_step_has_fails_only_there(model):
     device = DEVICES["fused"]()
     assert failed(checks(device, lower(model.decoder, device))) == {"Step"}

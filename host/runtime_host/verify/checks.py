@@ -123,7 +123,7 @@ class Checker:
         """What an op is tried on. Most get what the ops before them make of random tokens, which suits any op."""
         rng, graph = self._rng, Graph({"out": op})
         if isinstance(op, Attend):
-            rows = self._fresh(graph, LONG_LENGTHS if op.causal else LENGTHS)
+            rows = replace(self._fresh(graph, LONG_LENGTHS), primed=not op.causal)
             count, ends = len(rows.tokens), np.cumsum(rows.lengths)
             wanted = rng.random(count) < 32 / count
             wanted[ends - 1] = wanted[ends[0] - 30 :: 3] = True

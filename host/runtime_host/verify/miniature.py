@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from runtime_host.executor.lowering import rewrite
 from runtime_host.spec import (
+    Attend,
     Embed,
     Experts,
     Format,
@@ -19,6 +20,7 @@ from runtime_host.spec import (
     Reduce,
     Sample,
     StateSpace,
+    Store,
     Take,
     Weight,
 )
@@ -47,7 +49,7 @@ class Miniature(NamedTuple):
 
 def miniature(graph: Graph, seed: int) -> Miniature:
     vocabulary = max((op.logits.width for op in graph.ops if isinstance(op, Sample)), default=0)
-    graph = _without_repeats(graph)
+    graph = _without_repeats(_self_contained(graph))
     tokens, kernels = _token_rows(graph), dict[str, Op]()
     layers: dict[StateSpace, list[int]] = defaultdict(list)
     for op in graph.ops:
@@ -97,6 +99,27 @@ def miniature(graph: Graph, seed: int) -> Miniature:
 def random_matrix(shape: tuple[int, int], format: Format, size: float, seed: int) -> NDArray[Any]:
     rows = Weight.random("", (min(shape[0], PERIOD), shape[1]), format, np.random.default_rng(seed), size).read()
     return rows[np.arange(shape[0]) % PERIOD]
+
+
+def _self_contained(graph: Graph) -> Graph:
+    """Stand in for any Graph that shares a space: store what this one only reads, and read what it only stores."""
+    stored = {(op.space, op.layer) for op in graph.ops if isinstance(op, Store)}
+    read = {(op.space, op.layer) for op in graph.ops if isinstance(op, Attend)}
+
+    def supply(op: Op) -> Op:
+        if not isinstance(op, Attend) or (op.space, op.layer) in stored:
+            return op
+        columns = np.arange(op.space.heads * op.space.head_size, dtype=np.int32)
+        keys, values = (Take((op.queries,), np.roll(columns, shift)) for shift in (1, 2))
+        return replace(op, after=Store(keys, values, op.space, op.layer))
+
+    graph = rewrite(graph, supply)
+    readers = {
+        f"<{op.space.name} {op.layer}>": Attend(op.values, op.space, op.layer, op.space.head_size**-0.5, op, False)
+        for op in graph.effects
+        if isinstance(op, Store) and (op.space, op.layer) not in read
+    }
+    return Graph({**graph.outputs, **readers}, graph.effects)
 
 
 def _without_repeats(graph: Graph) -> Graph:

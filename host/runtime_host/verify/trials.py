@@ -46,6 +46,8 @@ class Rows:
     draws: Sequence[Draw] = ()
     start: int = 0
     """The position of each sequence's first row. Only a Graph with no state can start past 0."""
+    primed: bool = False
+    """Whether all the keys are stored first, so that rows which see them all can run in pieces."""
 
 
 class Piece(NamedTuple):
@@ -105,6 +107,8 @@ class Runner:
     def cuttings(self, rows: Rows, rng: np.random.Generator) -> list[Steps]:
         """Ways to run the rows that must all give the same results."""
         lengths = rows.lengths
+        if rows.primed:
+            return [crowded(lengths), [[each._replace(guesses=0) for each in step] for step in scattered(lengths, rng)]]
         whole = [[Piece(lane, 0, length)] for lane, length in enumerate(lengths)]
         causal = all(op.causal for op in self._graph.ops if isinstance(op, Attend))
         return [crowded(lengths, max(1, MOST_ROWS // sum(lengths))), scattered(lengths, rng) if causal else whole]
@@ -121,17 +125,20 @@ class Runner:
         self._allocate(rows.lengths, 1 + max(piece.lane for step in steps for piece in step))
         starts, found, drawn = np.cumsum([0, *rows.lengths]), list[int](), list[Drawn]()
         values: dict[str, list[Floats]] = {name: [] for name in self._graph.outputs}
-        for step in steps:
+        priming = crowded(rows.lengths) if rows.primed else ()
+        for number, step in enumerate([*priming, *steps], -len(priming)):
             index, real = list[int](), list[bool]()
             for lane, position, count, guesses in step:
                 first = starts[lane % len(rows.lengths)] + position
                 index += [*range(first, first + count), *range(guesses)]
-                real += [True] * count + [False] * guesses
+                real += [number >= 0] * count + [False] * guesses
             picks = np.flatnonzero(rows.wanted[index] & real).tolist()
             chosen = [index[pick] for pick in picks]
+            known = rows.primed and number >= 0
+            seen = [Piece(piece.lane, 0, rows.lengths[piece.lane]) if known else piece for piece in step]
             segments = [
-                Segment(rows.start + piece.position, piece.rows + piece.guesses, dict(self._extents(piece)))
-                for piece in step
+                Segment(rows.start + piece.position, piece.rows + piece.guesses, dict(self._extents(extent)))
+                for piece, extent in zip(step, seen, strict=True)
             ]
             draws = [rows.draws[row] for row in chosen] if rows.draws else ()
             inputs = {name: x[index] for name, x in rows.inputs.items()}
