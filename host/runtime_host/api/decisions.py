@@ -22,7 +22,7 @@ from .openai_replies import usage_json
 from .streaming import while_connected
 
 MOST_BODY_BYTES = 128 * 1024
-PASSED_ON = ("cache_salt", "cache_precision", "steering")
+PASSED_ON = ("cache_salt", "cache_precision", "priority", "steering")
 
 router = APIRouter(prefix="/v1/decisions")
 

@@ -68,13 +68,14 @@ def error_body(error: Exception) -> Json:
     if isinstance(error, RequestError):
         kind, param, code = "invalid_request_error", error.param, error.code
     else:
-        kind, param, code = "server_error", None, getattr(error, "code", "model_unavailable")
+        kind = "rate_limit_error" if getattr(error, "status", 0) == 429 else "server_error"
+        param, code = None, getattr(error, "code", "model_unavailable")
     return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
 def messages_error_body(error: Exception) -> Json:
     """Anthropic's shape has no `param`, so the message names the field. Only a lock's errors add a `code`."""
-    kind, message = "api_error", str(error)
+    kind, message = MESSAGES_ERRORS.get(getattr(error, "status", 0), "api_error"), str(error)
     if isinstance(error, RequestError):
         kind = MESSAGES_ERRORS.get(error.status, "invalid_request_error")
         if error.param and error.param not in message and error.code != "context_length_exceeded":
@@ -90,6 +91,8 @@ async def error_response(http: HttpRequest, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         headers = error.headers
         error = RequestError(f"{error.detail}: {http.method} {http.scope['path'][:200]}", status=error.status_code)
+    if isinstance(error, Unavailable) and error.retry_after:
+        headers = {"retry-after": str(error.retry_after)}
     status = error.status if isinstance(error, RequestError | Unavailable) else 503
     http.state.visit.facts["error"] = getattr(error, "code", None)
     shape = messages_error_body if f"{http.scope['path']}/".startswith(f"{MESSAGES_PATH}/") else error_body

@@ -23,6 +23,7 @@ PASSED_ON = (
     "cache_salt",
     "prompt_cache_key",
     "cache_precision",
+    "priority",
     "steering",
     "chat_template_kwargs",
 )

@@ -4,13 +4,12 @@ import hashlib
 import json
 import struct
 import threading
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from runtime_host.documents.files import model_files, sha256_of
+from runtime_host.documents.files import changed_since, model_files, sha256_of
 from runtime_host.documents.locks import runtime_manifest
 from runtime_host.documents.openpond import value_hash
 from runtime_host.serving import Worker
@@ -124,8 +123,7 @@ def _identity(model: Model) -> Json | None:
         for file, digest in zip(files, sha256_of(files), strict=True):
             kind = "weights" if file.name.endswith(WEIGHTS) else "config" if file.name in CONFIGS else "tokenizer"
             groups[f"{kind}Hash"].append(digest)
-        changes = [status.st_ctime for file in files for status in (file.stat(), file.lstat())]
-        if not any(model.worker.began < change <= time.time() for change in changes):
+        if not changed_since(files, model.worker.began):
             hashes = {name: value_hash(digests) for name, digests in groups.items()}
             template = value_hash(model.template_source) if model.template_source else None
             return {"runtimeClass": artifact.runtime_class, **hashes, "templateHash": template}

@@ -28,7 +28,7 @@ FREE = {
     "cache_salt",
     "prompt_cache_key",
 }
-FREE |= {"tenant", "occasion"}
+FREE |= {"tenant", "occasion", "priority"}
 """What a request asks, as opposed to how it is answered. Every other field is locked, if only at its default."""
 BOUNDED = {"max_tokens", "tools"}
 LONGEST_MS = 10**12

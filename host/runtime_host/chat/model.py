@@ -66,7 +66,7 @@ class Model:
         """Submit a request, or raise RequestError before anything has run."""
         self.starting += 1
         try:
-            return Stream(self.worker, await self._writers(request))
+            return Stream(self.worker, await self._writers(request), request.priority)
         finally:
             self.starting -= 1
 
@@ -207,6 +207,7 @@ class Model:
 
     def _check_capabilities(self, request: Request, sampling: Sampling) -> None:
         for param, capability, used in (
+            ("model", "replies", True),
             ("logprobs", "logprobs", request.logprobs is not None),
             ("echo", "prompt_logprobs", request.logprobs is not None and request.echo),
             ("candidates", "variants", request.candidates),

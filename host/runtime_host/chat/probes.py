@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from runtime_host.scheduler import Job
-from runtime_host.serving import Progress, Token, Unavailable, Worker
-from runtime_host.spec import Finish, Floats, Generation, Probe
+from runtime_host.serving import Progress, Token, Worker
+from runtime_host.spec import Floats, Generation, Probe
 
 
 async def output_norms(worker: Worker, tokens: Sequence[int], layers: Sequence[int], namespace: str) -> Floats:
@@ -19,7 +19,7 @@ async def output_norms(worker: Worker, tokens: Sequence[int], layers: Sequence[i
         _, drawn, scores, _, finish, error = progress
         rows.extend(scores + drawn)
         if finish and not ended.done():
-            ended.set_exception(Unavailable(error)) if finish == Finish.ERROR else ended.set_result(None)
+            ended.set_exception(error) if error else ended.set_result(None)
 
     generation = Generation(1, namespace=namespace, probe=Probe("norms", tuple(layers)))
     job = Job(next(worker.job_ids), tokens, generation, score_prompt=True)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
 from pydantic_core import from_json
 
+from runtime_host.scheduler.priority import LEVELS, MOST_PRIORITY
 from runtime_host.spec import MOST_ALTERNATIVES, Encoding
 
 from .checked import Checked, RequestError
@@ -27,6 +28,20 @@ Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+def _level(priority: object) -> object:
+    if isinstance(priority, str) and priority not in LEVELS:
+        raise ValueError(f"it should be an integer, or one of {', '.join(LEVELS)}")
+    return LEVELS[priority] if isinstance(priority, str) else priority
+
+
+Priority = Annotated[
+    int,
+    Field(ge=-MOST_PRIORITY, le=MOST_PRIORITY),
+    BeforeValidator(_level, json_schema_input_type=int | Literal["background", "normal", "interactive"]),
+]
+"""The higher goes first."""
 
 
 class Tool(Checked):
@@ -151,6 +166,7 @@ class Request(Checked):
     cache_precision: Encoding = "lossless"
     steering: str | ProfileReference = "inherit"
     """A profile's name, or "inherit" for the model's default. None means "off"."""
+    priority: Priority = 0
     occasion: Occasion = Field(default_factory=Occasion.now)
 
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)

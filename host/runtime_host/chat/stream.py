@@ -8,7 +8,6 @@ from typing import Self
 
 from runtime_host.scheduler import Job
 from runtime_host.serving import Progress, Unavailable, Worker
-from runtime_host.spec import Finish
 
 from .events import Choice, Reply, Usage
 from .writer import Writer
@@ -19,7 +18,7 @@ CANCELLED = "The request was cancelled."
 class Stream:
     """Iterate for all that is new, as Choices of the replies that have grown; or await `whole`. Always `close` it."""
 
-    def __init__(self, worker: Worker, writers: Sequence[Writer]) -> None:
+    def __init__(self, worker: Worker, writers: Sequence[Writer], priority: int = 0) -> None:
         self.writers, self.choices = writers, len(writers)
         self.on_end: list[Callable[[Stream], None]] = []
         """Each is called once, when the last reply has ended in any way."""
@@ -36,17 +35,11 @@ class Stream:
         self.failure: Unavailable | None = None
         """Only copies are raised, since a traceback would keep this stream and its grammar alive."""
         self._news, self._ended = asyncio.Event(), asyncio.Event()
-        worker.submit(
-            [
-                (
-                    Job(
-                        job_id, writer.prompt.tokens, writer.generation, writer.scores_prompt, writer.prompt.boundaries
-                    ),
-                    self._receive,
-                )
-                for job_id, writer in self._writers.items()
-            ]
-        )
+        jobs = [
+            Job(job_id, each.prompt.tokens, each.generation, each.scores_prompt, each.prompt.boundaries, priority)
+            for job_id, each in self._writers.items()
+        ]
+        worker.submit([(job, self._receive) for job in jobs])
 
     @property
     def usage(self) -> Usage:
@@ -100,8 +93,8 @@ class Stream:
 
     def _receive(self, progress: Progress) -> None:
         job_id, tokens, scores, cached, finish, error = progress
-        if finish == Finish.ERROR:
-            self.fail(Unavailable(error or "The backend failed."))
+        if error:
+            self.fail(error)
             return
         writer = self._writers[job_id]
         self._cached[job_id] = cached

@@ -1,6 +1,7 @@
 """The files of a model, and their hashes."""
 
 import glob
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -40,6 +41,11 @@ def model_files(model: Path) -> list[Path]:
     if first := PART.fullmatch(model.name):
         return sorted(model.parent.glob(f"{glob.escape(first[1])}-?????{model.name[first.end(2) :]}"))
     return [model]
+
+
+def changed_since(files: Sequence[Path], moment: float) -> bool:
+    """Whether any has been written to, or replaced by a link to another. Raises OSError."""
+    return any(moment < status.st_ctime <= time.time() for file in files for status in (file.stat(), file.lstat()))
 
 
 def is_later_shard(file: Path) -> bool:

@@ -87,6 +87,7 @@ class Lane:
         if any(score.token < 0 for score in scores):
             return self.fail(emit)
         emit.scores += scores
+        emit.drafted += len(drafts)
         for result, draft in zip(drawn[len(scores) :], (*drafts, None), strict=False):
             if result.token < 0:
                 return self.fail(emit)
@@ -94,6 +95,7 @@ class Lane:
             position = len(self.tokens)
             self.tokens.append(result.token)
             emit.tokens.append(result)
+            emit.accepted += result.token == draft
             if self.guide:
                 self.guide.accept(result.token)
             if result.token in self.generation.stop_tokens or (self.guide and self.guide.complete):

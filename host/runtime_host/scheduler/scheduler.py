@@ -1,37 +1,65 @@
-"""Continuous batching over an Engine: admit in order of arrival, decode everyone, and fill the tick with prefill."""
+"""Continuous batching over an Engine: admit by priority, decode everyone, and fill the tick with prefill."""
 
-from collections import OrderedDict
+from collections.abc import Callable
 from itertools import count
 
 from runtime_host.spec import Admit, Decode, Emit, Engine, Finish, Prefill, Retire, Seed, TickPlan
 
+from .errands import Errand, Errands
 from .moves import Move, Tier, demote, fork, promote
-from .tasks import Job, Task, Update
+from .priority import AGED_SHARE, milliseconds, rank
+from .tasks import Job, News, Task, Update
 
 OLDEST_SHARE = 4
 """The oldest prompt gets at least a quarter of a tick's prefill rows, so that short ones cannot starve it."""
+YIELDING_SHARE = 8
+"""Beside a reply of a higher priority, prompts get an eighth of the rows."""
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, strategy: int | None = None, tier: Tier | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        strategy: int | None = None,
+        tier: Tier | None = None,
+        clock: Callable[[], int] = milliseconds,
+    ) -> None:
         """Every lane drafts with the strategy in the given slot."""
-        self._engine, self._strategy, self._tier = engine, strategy, tier
+        self._engine, self._strategy, self._tier, self._clock = engine, strategy, tier, clock
         self._info = engine.describe()
-        self._seeds, self._state = (self._info.capability(name) is True for name in ("seeds", "state"))
-        self._waiting: OrderedDict[int, Task] = OrderedDict()
+        self._seeds, self._state, self._exact = (
+            self._info.capability(name) is True for name in ("seeds", "state", "exact")
+        )
+        self._waiting: dict[int, Task] = {}
+        """The most urgent first, once `_sorted`."""
+        self._sorted = True
         self._running: dict[int, Task] = {}
+        self._errands = Errands(engine)
         self._arrival: tuple[Task, Move] | None = None
         """The one waiting task whose state is on its way into the cache."""
-        self._sequence = count(1)
+        self._sequence, self._numbers = count(1), count()
         self._stalled = False
         """The head of the queue does not fit, and will not until a lane ends."""
+        self.news = News()
+        """It grows until the caller replaces it."""
+
+    @property
+    def running(self) -> int:
+        return len(self._running) + len(self._errands.open)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting) + len(self._errands.waiting)
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._running)
+        return bool(self.waiting or self.running)
 
-    def submit(self, job: Job) -> None:
-        self._waiting[job.id] = Task(job, list(job.prompt))
+    def submit(self, job: Job | Errand) -> None:
+        if isinstance(job, Errand):
+            self._errands.submit(job, self._clock())
+        else:
+            self._enqueue(Task(job, [*job.prompt, *job.reply], next(self._numbers), self._clock(), scored=job.scored))
 
     def cancel(self, job_id: int) -> None:
         """Free a job's lane now. What it computed stays cached. A job that has ended is no error."""
@@ -40,12 +68,20 @@ class Scheduler:
         if task := self._waiting.pop(job_id, None):
             self._leave_queue(task)
             self._stalled = False
+        if self._errands.cancel(job_id):
+            self._engine.tick(TickPlan(next(self._sequence), cancels=[job_id]))
 
     def step(self, decode_steps: int = 1) -> list[Update]:
         """Run one tick. When there is only decoding to do, it may be `decode_steps` steps long."""
+        self._sort()
+        if self._may_admit():
+            self._age()
+        elif self._waiting and (self._exact or self._state):
+            self._displace()
+        errands = self._errands.plan(self._clock())
         if self._arrival and next(self._arrival[1], True):
             self._arrival[0].fetched, self._arrival, self._stalled = True, None, False
-        if self._may_admit() or any(task.prefill_left for task in self._running.values()):
+        if errands or self._may_admit() or any(task.prefill_left for task in self._running.values()):
             decode_steps = 1
         if self._growth(decode_steps) > self._room():
             decode_steps = 1
@@ -53,7 +89,9 @@ class Scheduler:
         decodes = [Decode(lane, decode_steps) for lane, task in self._running.items() if not task.prefill_left]
         admits = self._admit() if self._may_admit() else []
         prefills = self._share(self._info.tick_rows - len(decodes))
-        events = self._engine.tick(TickPlan(next(self._sequence), (), admits, prefills, decodes))
+        events = self._engine.tick(TickPlan(next(self._sequence), (), admits, prefills, decodes, (), errands))
+        self.news.started += [*errands, *(admit.lane for admit in admits)]
+        self.news.outcomes += self._errands.finish(events)
         for prefill in prefills:
             self._running[prefill.lane].position += prefill.rows
         updates = [self._record(emit) for emit in events.emits]
@@ -95,20 +133,54 @@ class Scheduler:
         positions = (task.position for task in self._running.values() if not task.prefill_left)
         return sum(self._pages(position + steps) - self._pages(position) for position in positions)
 
+    def _enqueue(self, task: Task) -> None:
+        self._waiting[task.job.id], self._sorted = task, False
+
+    def _sort(self) -> None:
+        if not self._sorted:
+            head = next(iter(self._waiting), None)
+            self._waiting = {task.job.id: task for task in sorted(self._waiting.values(), key=Task.place)}
+            self._sorted, self._stalled = True, self._stalled and head == next(iter(self._waiting), None)
+
+    def _age(self) -> None:
+        """Put first a task that has aged past a higher priority, unless such tasks have their share of the lanes."""
+        now, head = self._clock(), next(iter(self._waiting.values()))
+        if not head.aged and sum(task.aged for task in self._running.values()) < self._info.max_lanes / AGED_SHARE:
+            oldest = min(self._waiting.values(), key=lambda task: rank(task.job.priority, task.since, now))
+            if oldest.job.priority < head.job.priority:
+                oldest.aged, self._sorted = True, False
+                self._sort()
+
+    def _displace(self) -> None:
+        """Make way for waiting tasks, at the cost of lanes with a lower priority."""
+        lanes = sorted((task for task in self._running.values() if not task.aged), key=Task.place, reverse=True)
+        pairs = zip(lanes, (task for task in self._waiting.values() if not task.aged), strict=False)
+        if victims := [lane for lane, task in pairs if lane.job.priority < task.job.priority]:
+            self._unpin()
+            for victim in victims[:1] if self._stalled else victims:  # The pages of one may be enough.
+                self._suspend(victim)
+
     def _preempt(self) -> None:
-        """Send the newest lanes back to the head of the queue until the rest can take a step."""
+        """Send the least urgent lanes back to the queue until the rest can take a step."""
         if self._growth(1) > self._room():
-            self._stop_arrival()
-            if self._tier:
-                self._tier.spare(0)
+            self._unpin()
         while self._growth(1) > self._room():
-            lane, task = next(reversed(self._running.items()))
-            self._retire([lane])
-            away = sum(self._pages(other.demoted.length) for other in self._waiting.values() if other.demoted)
-            if self._state and away + self._pages(task.position) <= self._info.pages:
-                task.demoted = demote(self._engine, task.tokens[: task.position], task.job.generation)
-            task.fetched, self._waiting[lane] = False, task
-            self._waiting.move_to_end(lane, last=False)
+            self._suspend(max(self._running.values(), key=Task.place))
+
+    def _unpin(self) -> None:
+        self._stop_arrival()
+        if self._tier:
+            self._tier.spare(0)
+
+    def _suspend(self, task: Task) -> None:
+        self._retire([task.job.id])
+        away = sum(self._pages(other.demoted.length) for other in self._waiting.values() if other.demoted)
+        if self._state and away + self._pages(task.position) <= self._info.pages:
+            task.demoted = demote(self._engine, task.tokens[: task.position], task.job.generation)
+        task.fetched, task.since = False, task.since + self._clock() - task.admitted
+        self._enqueue(task)
+        self._sort()
+        self.news.preempted += 1
 
     def _admit(self) -> list[Admit]:
         admits: list[Admit] = []
@@ -139,7 +211,7 @@ class Scheduler:
                 self._arrival, deferred = self._arrival or (task, move), deferred + 1
                 continue
             admits.append(task.admit(seed, self._strategy, self._info.boundaries))
-            self._running[lane] = task
+            self._running[lane], task.admitted = task, self._clock()
         for admit in admits:
             self._leave_queue(self._waiting.pop(admit.lane))
         return admits
@@ -212,14 +284,16 @@ class Scheduler:
         return True
 
     def _share(self, rows: int) -> list[Prefill]:
-        """Divide prefill rows: the oldest prompt's share first, then the shortest remainders."""
+        """Divide prefill rows: the oldest prompt's share first, then by priority and the shortest remainder."""
         tasks = [task for task in self._running.values() if task.prefill_left]
         if not tasks:
             return []
+        if max(task.job.priority for task in tasks) < max(task.job.priority for task in self._running.values()):
+            rows = -(-rows // YIELDING_SHARE)
         grants = dict.fromkeys(tasks, 0)
         grants[tasks[0]] = min(tasks[0].next_chunk, -(-rows // OLDEST_SHARE))
         rows -= grants[tasks[0]]
-        for task in sorted(tasks, key=lambda task: task.prefill_left):
+        for task in sorted(tasks, key=lambda task: (-task.job.priority, task.prefill_left)):
             more = min(rows, task.next_chunk - grants[task])
             grants[task] += more
             rows -= more

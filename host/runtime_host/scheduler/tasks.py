@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from runtime_host.spec import Admit, Emit, Generation, Held, Prefill, Seed
+from runtime_host.spec import Admit, Emit, Generation, Held, Outcome, Prefill, Seed
 
 BOUNDARY_INTERVAL = 2048
 """A long prompt keeps a boundary about this often, for a later prompt that shares only its start."""
@@ -22,6 +22,10 @@ class Job(NamedTuple):
     """Report the logprob of every prompt token but the first."""
     boundaries: Sequence[int] = ()
     """The lengths of prefixes that later prompts are likely to share, rising. By default, all but the last token."""
+    priority: int = 0
+    reply: Sequence[int] = ()
+    scored: int = 0
+    """What it had reported before its last worker died: these tokens, and this many of the prompt's logprobs."""
 
 
 class Update(NamedTuple):
@@ -31,11 +35,28 @@ class Update(NamedTuple):
     cached_tokens: int
 
 
+@dataclass(slots=True)
+class News:
+    """What happened besides Updates."""
+
+    started: list[int] = field(default_factory=list)
+    """The jobs and errands that have left the queue."""
+    outcomes: list[Outcome] = field(default_factory=list)
+    preempted: int = 0
+
+
 @dataclass(slots=True, eq=False)
 class Task:
     job: Job
     tokens: list[int]
     """The prompt, and the reply so far."""
+    number: int
+    """Its place in the order of arrival."""
+    since: int
+    """When it began to wait, as if all its waiting had been in one piece."""
+    admitted: int = 0
+    aged: bool = False
+    """It has waited long enough to pass higher priorities, and cannot be displaced by them."""
     stops: set[int] = field(default_factory=set)
     """Where its prefill must pause to keep a boundary."""
     position: int = 0
@@ -66,6 +87,10 @@ class Task:
     def reusable(self) -> list[int]:
         """The tokens whose logits it does not need."""
         return self.tokens[: (self.score_from or len(self.tokens)) - 1]
+
+    def place(self) -> tuple[bool, int, int]:
+        """A key that sorts the most urgent first."""
+        return not self.aged, -self.job.priority, self.number
 
     def shares_with(self, other: "Task") -> bool:
         ours, theirs = self.job.generation, other.job.generation

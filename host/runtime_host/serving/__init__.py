@@ -1,6 +1,7 @@
 """One worker process for each model, holding its Engine and its scheduler."""
 
-from .wire import Loaded, Progress, Token
-from .worker import Listener, Unavailable, Worker
+from .tickets import Listener
+from .wire import Loaded, Progress, Token, Unavailable
+from .worker import Gauges, Limits, Worker
 
-__all__ = ["Listener", "Loaded", "Progress", "Token", "Unavailable", "Worker"]
+__all__ = ["Gauges", "Limits", "Listener", "Loaded", "Progress", "Token", "Unavailable", "Worker"]

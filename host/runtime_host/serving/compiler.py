@@ -5,9 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from runtime_host.routing import explain
-from runtime_host.spec import Engine
+from runtime_host.spec import Engine, GrammarError
 
-from .wire import Compile, Compiled, Teach
+from .wire import Compile, Returned, Teach
 
 THREADS = 4
 """A compilation cannot be interrupted, so one that overruns must leave threads for others."""
@@ -16,7 +16,7 @@ STACK_BYTES = 64 << 20
 
 
 class Compiler:
-    def __init__(self, engine: Engine, send: Callable[[Compiled], None], teach: Teach) -> None:
+    def __init__(self, engine: Engine, send: Callable[[Returned], None], teach: Teach) -> None:
         threading.stack_size(STACK_BYTES)
         self._engine, self._send = engine, send
         self._threads = ThreadPoolExecutor(THREADS, "grammars")
@@ -28,7 +28,7 @@ class Compiler:
     def _compile(self, command: Compile) -> None:
         try:
             self._taught.result()
-            outcome: int | str = self._engine.grammar_create(command.source)
+            outcome: int | GrammarError = self._engine.grammar_create(command.source)
         except Exception as error:
-            outcome = explain(error)
-        self._send(Compiled(command.ticket, outcome))
+            outcome = GrammarError(explain(error))
+        self._send(Returned(command.id, outcome))

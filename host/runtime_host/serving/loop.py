@@ -7,12 +7,26 @@ import time
 from typing import Any
 
 from runtime_host.routing.engines import OPTIONAL_HOOKS
-from runtime_host.scheduler import Scheduler, Update
-from runtime_host.spec import Engine, HostError, Unsupported, available_bytes
+from runtime_host.scheduler import News, Scheduler, Update
+from runtime_host.spec import Engine, Finish, HostError, Unsupported, available_bytes
 
 from .compiler import Compiler
 from .disk import DiskTier
-from .wire import READ_BYTES, Call, Cancel, Compile, Free, Progress, Returned, Submit, Teach, Unpacker, pack
+from .wire import (
+    READ_BYTES,
+    Call,
+    Cancel,
+    Compile,
+    Free,
+    Progress,
+    Report,
+    Returned,
+    Submit,
+    Teach,
+    Unavailable,
+    Unpacker,
+    pack,
+)
 
 TICK_SECONDS = 0.02
 """Quick steps are grouped into ticks about this long. Every tick wakes the API process and its clients, on cores that
@@ -30,10 +44,10 @@ class Host:
         self._unpacker = Unpacker()
         self._sending = threading.Lock()
 
-    def send(self, message: object) -> None:
+    def send(self, *messages: object) -> None:
         """From any thread."""
         with self._sending:
-            self._socket.sendall(pack(message))
+            self._socket.sendall(b"".join(map(pack, messages)))
 
     def receive(self, wait: bool) -> list[Any]:
         """Every command that has arrived. With `wait`, sleep until there is one."""
@@ -78,6 +92,8 @@ def run(engine: Engine, scheduler: Scheduler, tier: DiskTier | None, host: Host)
                 case Cancel(ids):
                     for job_id in ids:
                         scheduler.cancel(job_id)
+                    if not scheduler.busy:
+                        _report(engine, scheduler, [], host)
                 case Teach():
                     compiler = Compiler(engine, host.send, command)
                 case Compile():
@@ -93,8 +109,16 @@ def run(engine: Engine, scheduler: Scheduler, tier: DiskTier | None, host: Host)
             began = time.perf_counter()
             updates = scheduler.step(steps)
             steps = min(steps + 1, max(1, int(steps * TICK_SECONDS / (time.perf_counter() - began))), MOST_STEPS)
-            if updates:
-                host.send([*map(_plain, updates)])
+            _report(engine, scheduler, updates, host)
+
+
+def _report(engine: Engine, scheduler: Scheduler, updates: list[Update], host: Host) -> None:
+    """Even of a tick that made nothing, since silence is how the host knows of a hang."""
+    news, scheduler.news = scheduler.news, News()
+    drafts = sum(emit.drafted for emit, _ in updates), sum(emit.accepted for emit, _ in updates)
+    gauges = scheduler.running, scheduler.waiting, engine.memory()
+    report = Report([*map(_plain, updates)], news.started, *gauges, *drafts, news.preempted)
+    host.send(report, *(Returned(*outcome) for outcome in news.outcomes))
 
 
 def _plain(update: Update) -> Progress:
@@ -102,13 +126,14 @@ def _plain(update: Update) -> Progress:
     tokens, scores = (
         [(token, logprob, others) for token, logprob, others in each] for each in (emit.tokens, emit.scores)
     )
-    return emit.lane, tokens, scores, cached, emit.finish and str(emit.finish), emit.error
+    error = Unavailable(emit.error or "The backend failed.") if emit.finish == Finish.ERROR else None
+    return emit.lane, tokens, scores, cached, emit.finish and str(emit.finish), error
 
 
 def _call(engine: Engine, call: Call) -> Returned:
     try:
         if (reason := engine.describe().capability(OPTIONAL_HOOKS[call.hook])) is not True:
             raise Unsupported(reason)
-        return Returned(call.ticket, getattr(engine, call.hook)(*call.arguments))
+        return Returned(call.id, getattr(engine, call.hook)(*call.arguments))
     except HostError as error:
-        return Returned(call.ticket, error)
+        return Returned(call.id, error)

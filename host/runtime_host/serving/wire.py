@@ -1,8 +1,8 @@
 """The messages between the host and its worker: length-prefixed pickles on a private socket pair.
 
-The host sends Load, and gets Loaded or a LoadError. Then it sends Submit and Cancel, and gets each tick's Progress.
-For grammars it sends Teach, once; then Compile, which Compiled answers in its own time, and Free.
-Returned answers Call.
+The host sends Load, and gets Loaded or a LoadError. Then it sends Submit and Cancel, and gets a Report of each tick.
+For grammars it sends Teach, once; then Compile and Free. Returned answers a Call at once, and a Compile or an Errand in
+its own time.
 """
 
 import pickle
@@ -10,14 +10,24 @@ import struct
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from runtime_host.scheduler import Job
-from runtime_host.spec import Artifact, EngineInfo, Options, Strategy
+from runtime_host.scheduler import Errand, Job
+from runtime_host.spec import Artifact, EngineInfo, HostError, Memory, Options, Strategy
 
 if TYPE_CHECKING:
     from runtime_host.documents import Bundle
 
 LENGTH = struct.Struct("Q")
 READ_BYTES = 1 << 16
+
+
+class Unavailable(HostError):
+    """The model is too busy, failed or was stopped, through no fault of the request."""
+
+    def __init__(
+        self, message: str | None, code: str = "model_unavailable", status: int = 503, retry_after: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.code, self.status, self.retry_after = code, status, retry_after
 
 
 class Load(NamedTuple):
@@ -41,7 +51,7 @@ class Loaded(NamedTuple):
 
 
 class Submit(NamedTuple):
-    jobs: Sequence[Job]
+    jobs: Sequence[Job | Errand]
 
 
 class Cancel(NamedTuple):
@@ -56,14 +66,8 @@ class Teach(NamedTuple):
 
 
 class Compile(NamedTuple):
-    ticket: int
+    id: int
     source: str
-
-
-class Compiled(NamedTuple):
-    ticket: int
-    outcome: int | str
-    """A handle, or why there is none."""
 
 
 class Free(NamedTuple):
@@ -73,21 +77,35 @@ class Free(NamedTuple):
 class Call(NamedTuple):
     """One of the Engine's hooks, to be run between two ticks."""
 
-    ticket: int
+    id: int
     hook: str
-    arguments: Sequence[object]
+    arguments: Sequence[Any]
 
 
 class Returned(NamedTuple):
-    ticket: int
+    id: int
     outcome: object
     """Its result, or its HostError."""
 
 
 Token = tuple[int, float | None, tuple[tuple[int, float], ...]]
 """The fields of a Drawn. What crosses every tick is plain tuples, which pickle without running any Python."""
-Progress = tuple[int, list[Token], list[Token], int, str | None, str | None]
+Progress = tuple[int, list[Token], list[Token], int, str | None, Unavailable | None]
 """Job id, new tokens, prompt scores, cached tokens, finish, error."""
+Command = Submit | Cancel | Teach | Compile | Free | Call
+
+
+class Report(NamedTuple):
+    progress: list[Progress]
+    started: list[int]
+    """Jobs and errands that have left the queue. One may be named again."""
+    running: int
+    waiting: int
+    pages: Memory
+    drafted: int
+    accepted: int
+    preempted: int
+    """These three are counts since the last Report."""
 
 
 def pack(message: object) -> bytes:

@@ -8,6 +8,7 @@ from .cache import cache_folder, cache_load, cache_save, data_folder, source_dig
 from .core import CORE, Attend, Embed, Graph, Input, Linear, Map, Op, Operand, Pick, Reduce, Scan, Store, Take
 from .device import Batch, Device, Extent, Habits, Overlapping, Program, Result, Segment, habits_of
 from .engine import SEED_LEASE_TICKS, Capability, Engine, EngineInfo, GrammarError, Memory
+from .errands import Outcome
 from .errors import Declined, HostError, LoadError, PlanRefused, Refusal, Unsupported
 from .experts import Experts, Route
 from .hooks import PROJECT, hookimpl
@@ -137,6 +138,7 @@ __all__ = [
     "OpStatus",
     "Operand",
     "Options",
+    "Outcome",
     "Overlapping",
     "Pick",
     "PlanRefused",

@@ -18,7 +18,7 @@ from .variants import VariantHooks
 
 Capability = Literal[True] | str
 """True, or a sentence that says why not. A request that needs the feature is refused with that sentence."""
-PRESUMED = frozenset({"min_p", "repetition_penalty", "any_tokens", "shared_seeds"})
+PRESUMED = frozenset({"replies", "min_p", "repetition_penalty", "any_tokens", "shared_seeds"})
 """The capabilities that an Engine has unless it gives a reason why not."""
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from .errands import Outcome
 from .sampling import Drawn, Sampling
 from .state import Encoding
 from .variants import Probe, Steering
@@ -89,6 +90,10 @@ class TickPlan(NamedTuple):
     admits: Sequence[Admit] = ()
     prefills: Sequence[Prefill] = ()
     decodes: Sequence[Decode] = ()
+    cancels: Sequence[int] = ()
+    """Open errands to drop."""
+    errands: Sequence[int] = ()
+    """Open errands, the most urgent first. The Engine does one bounded piece of their work, batched as it likes."""
 
 
 class Finish(StrEnum):
@@ -108,8 +113,12 @@ class Emit:
     """The next of the prompt's logprobs."""
     finish: Finish | None = None
     error: str | None = None
+    drafted: int = 0
+    accepted: int = 0
+    """How many drafts were run, and how many of those were right."""
 
 
 class TickEvents(NamedTuple):
     sequence: int
     emits: Sequence[Emit]
+    outcomes: Sequence[Outcome] = ()

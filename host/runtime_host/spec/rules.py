@@ -43,11 +43,15 @@ def check_plan(
     seeds: Mapping[int, Leased],
     strategies: Container[int] = (),
     grammars: Container[int] = (),
+    errands: Container[int] = (),
 ) -> None:
     """Raise PlanRefused for a plan that breaks a rule. Whether there are pages for it is left to the caller."""
     if plan.sequence <= last_sequence:
         raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"plan {plan.sequence} does not follow plan {last_sequence}")
     _check_names(plan, lanes, info)
+    _check_errands([*plan.cancels, *plan.errands], errands)
+    if plan.admits and (reason := info.capability("replies")) is not True:
+        raise PlanRefused(Refusal.ILLEGAL_COMBINATION, reason)
     admitted: dict[int, tuple[int, int]] = {}
     unused = dict(seeds) if plan.admits else {}
     for admit in plan.admits:
@@ -91,6 +95,13 @@ def _check_names(plan: TickPlan, lanes: Mapping[int, OpenLane], info: EngineInfo
         raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"lane {min(clash)} is both retired and run")
     if len(lanes) - len(retired) + len(admitted) > info.max_lanes:
         raise PlanRefused(Refusal.BUDGET, f"more than {info.max_lanes} lanes would be open")
+
+
+def _check_errands(named: Sequence[int], errands: Container[int]) -> None:
+    if len(set(named)) < len(named):
+        raise PlanRefused(Refusal.DUPLICATE_LANE, "an errand is named twice")
+    if unknown := [errand for errand in named if errand not in errands]:
+        raise PlanRefused(Refusal.UNKNOWN_LANE, f"there is no errand {unknown[0]}")
 
 
 def _check_admit(admit: Admit, info: EngineInfo) -> None:
