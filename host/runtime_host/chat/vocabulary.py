@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ def load_tokenizer(folder: Path) -> Any:
     """transformers' tokenizer for a model folder."""
     from transformers import AutoTokenizer
 
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")):
         raise LoadError(f"{folder} has no tokenizer.json.")
     try:
         return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
@@ -36,14 +36,21 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False, offsets: bool = False) -> Encoding:
-    """Unlike `Tokenizer.encode`, this lets other threads run."""
+    return encode_all(tokenizer, [text], add_special_tokens, offsets)[0]
+
+
+def encode_all(
+    tokenizer: Tokenizer, inputs: Sequence[str | tuple[str, str]], add_special_tokens: bool, offsets: bool = False
+) -> list[Encoding]:
+    """Texts, or pairs of them. Unlike `Tokenizer.encode`, this lets other threads run."""
     try:
-        text.encode()
+        for each in inputs:
+            (each if isinstance(each, str) else "".join(each)).encode()
     except UnicodeEncodeError:
         raise RequestError("The text holds a lone surrogate, which is not Unicode.") from None
     batch = tokenizer.encode_batch if offsets else tokenizer.encode_batch_fast
-    encoding: Encoding = batch([text], add_special_tokens=add_special_tokens)[0]
-    return encoding
+    encodings: list[Encoding] = batch(inputs, add_special_tokens=add_special_tokens)
+    return encodings
 
 
 class Vocabulary:

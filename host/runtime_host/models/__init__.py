@@ -1,5 +1,6 @@
 """Checkpoints become Graphs. Each architecture is one module, named as the `model_type` in its config.json."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,16 +46,16 @@ class Identity(BaseModel, extra="allow"):
 
 def load_model(path: Path, context: int | None = None) -> Model:
     """Describe the model at a path, or raise LoadError. The weights stay on disk until a Device reads them."""
-    checkpoint = read_gguf(path) if path.is_file() else _read_folder(path)
+    checkpoint = read_gguf(path) if path.is_file() else read_folder(path)
     model = ARCHITECTURES[checkpoint.config(Identity).model_type](checkpoint, context)
     checkpoint.require_all_used()
     return replace(model, precision=checkpoint.format)
 
 
-def _read_folder(folder: Path) -> Checkpoint:
+def read_folder(folder: Path, known: Collection[str] = ARCHITECTURES) -> Checkpoint:
     identity = read_json(folder / "config.json", Identity)
-    if identity.model_type not in ARCHITECTURES:
-        raise LoadError(f"unknown architecture {identity.model_type!r}; the known ones are {', '.join(ARCHITECTURES)}")
+    if identity.model_type not in known:
+        raise LoadError(f"unknown architecture {identity.model_type!r}; the known ones are {', '.join(known)}")
     if identity.quantization:
         return read_mlx(identity.model_dump(), read_shards(folder))
     if identity.quantization_config:

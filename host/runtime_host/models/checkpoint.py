@@ -48,6 +48,11 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def renamed(self, rename: Callable[[str], str], **fields: object) -> "Checkpoint":
+        """The same tensors under other names, and with some fields of the config changed."""
+        tensors = {rename(name): tensor for name, tensor in self._tensors.items()}
+        return Checkpoint({**self._fields, **fields}, tensors, self._origin, self._quantised)
+
     def config(self, schema: type[Document]) -> Document:
         return validate(self._fields, schema, self._origin)
 

@@ -31,6 +31,12 @@ NEEDED = [
     "merges.txt",
     "tokenizer.model",
     "chat_template.jinja",
+    "vocab.txt",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "[0-9]_*/config.json",
+    "[0-9]_*/model.safetensors",
 ]
 """All that is ever downloaded: no code, no pickles, and no second copy of the weights."""
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
@@ -96,7 +102,7 @@ def _fetch(model: str, update: bool) -> Path:
 
     with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
         folder = Path(snapshot_download(model, allow_patterns=NEEDED, local_files_only=True))
-        if not update and _has_weights(folder) and (folder / "config.json").exists() and any(folder.glob("tokenizer*")):
+        if not update and _has_weights(folder) and _has_settings(folder) and any(folder.glob("tokenizer*")):
             return folder
     with _downloading(model) as download:
         if update:
@@ -174,3 +180,17 @@ def _has_weights(folder: Path) -> bool:
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         shards = []
     return all(map(Path.exists, shards))
+
+
+def _has_settings(folder: Path) -> bool:
+    """transformers fetches an encoder without the files that say how to pool it. Loading reports a damaged file."""
+    try:
+        classes = json.loads((folder / "config.json").read_bytes()).get("architectures") or ()
+        if not (folder / "modules.json").exists():
+            return not any(name.endswith(("Model", "ForMaskedLM")) for name in classes)
+        modules = json.loads((folder / "modules.json").read_bytes())
+        return all((folder / each["path"]).exists() for each in modules if not each["type"].endswith("Normalize"))
+    except FileNotFoundError:
+        return False
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return True
