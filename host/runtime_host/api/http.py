@@ -2,7 +2,7 @@
 
 import json
 from codecs import BOM_UTF8
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from pydantic_core import from_json
@@ -35,7 +35,7 @@ def json_response(content: Json, status: int = 200, headers: Mapping[str, str] |
     return Response(dumps(content), status, headers, "application/json")
 
 
-async def arriving(http: HttpRequest, most: int) -> AsyncIterator[bytes]:
+async def arriving(http: HttpRequest, most: int) -> AsyncGenerator[bytes, None]:
     """The body's parts. One of over `most` bytes is refused as soon as that is known."""
     too_large = RequestError(f"The body may be at most {most} bytes.", code="body_too_large", status=413)
     if int(http.headers.get("content-length", 0)) > most:

@@ -29,9 +29,10 @@ class Checked(BaseModel):
         return fields
 
     @classmethod
-    def parse(cls, fields: Mapping[str, Any]) -> Self:
+    def parse(cls, fields: Mapping[str, Any], strict: bool | None = None) -> Self:
+        """A form's fields are all text, so they need a `strict` of False."""
         try:
-            return cls.model_validate(fields)
+            return cls.model_validate(fields, strict=strict)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:200]

@@ -1,12 +1,12 @@
 """`runtime_host.load`: the server's own path, behind blocking calls."""
 
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from operator import index
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 from anyio.from_thread import start_blocking_portal
@@ -21,6 +21,7 @@ from .model import Model
 from .probes import output_norms
 from .request import Request
 from .stream import Stream
+from .transcripts import Segment, Transcript
 
 Messages = Sequence[Mapping[str, Any]]
 Prompts = str | list[int] | list[str] | list[list[int]]
@@ -56,6 +57,25 @@ class LocalModel:
 
     def stream_complete(self, prompt: Prompts, **settings: Any) -> Generator[Choice, None, Usage]:
         return self._pieces({"prompt": prompt, **settings})
+
+    def transcribe(
+        self,
+        audio: str | PathLike[str] | bytes | BinaryIO,
+        on_segment: Callable[[Segment], object] = lambda segment: None,
+        on_progress: Callable[[float, float | None], object] = lambda done, seconds: None,
+        **settings: Any,
+    ) -> Transcript:
+        """Settings are the fields of `chat.transcription.Speech`. An exception in a callback cancels the rest."""
+        from .audio import seekable  # PyAV is slow to import.
+        from .transcription import Speech, Transcription
+
+        with self._while_open(), seekable(audio) as file:
+            transcription = self._portal.call(Transcription.start, self._model, file, Speech.parse(settings))
+            while (segments := self._portal.call(transcription.step)) is not None:
+                for segment in segments:
+                    on_segment(segment)
+                on_progress(transcription.done, transcription.seconds)
+            return transcription.transcript
 
     def stage(self, tokens: Sequence[int], start: int = 0, end: int | None = None, hidden: Floats | None = None) -> Any:
         """Run the layers from `start`, given the residual stream there. Other requests wait meanwhile.
@@ -101,13 +121,18 @@ class LocalModel:
         name = fields.get("model")
         if not (model := self._model if name is None else self._adapters.get(name)):
             raise RequestError(f"No adapter is named {name!r}.", "model")
-        try:
+        with self._while_open():
             stream = self._portal.call(model.start, Request.parse({k: v for k, v in fields.items() if k != "model"}))
             try:
                 yield stream
             finally:
                 with suppress(RuntimeError):
                     self._portal.call(stream.close)
+
+    @contextmanager
+    def _while_open(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError:  # The portal refuses calls once it is closed.
             if self._close.alive:
                 raise

@@ -15,10 +15,11 @@ from .route import route
 from .run import run
 from .serve import serve
 from .storage import storage
+from .transcribe import transcribe
 from .verify import verify
 
 SECTIONS: dict[str, list[click.Command]] = {
-    "Models": [run, pull, bench, calibrate, storage],
+    "Models": [run, transcribe, pull, bench, calibrate, storage],
     "Serving": [serve],
     "Backends": [plugins, route, verify],
     "Documents": [bundle, lock, receipt],

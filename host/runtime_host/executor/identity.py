@@ -10,11 +10,13 @@ import numpy as np
 
 from runtime_host.spec import Graph, Op, Weight, source_digest
 
+ARITHMETIC = "lowering", "programs", "sampling", "dictation"
+
 
 def host_digest() -> str:
     """Of what the host adds to any Device's arithmetic: Graphs and their rewrites, the quantiser and the draw."""
     host = Path(__file__).parents[1]
-    patterns = "spec/*.py", "models/**/*.py", "executor/lowering.py", "executor/programs.py", "executor/sampling.py"
+    patterns = "spec/*.py", "models/**/*.py", *(f"executor/{name}.py" for name in ARITHMETIC)
     return source_digest(host, *patterns, besides=version("gguf"))[:8]
 
 

@@ -1,9 +1,11 @@
 """Loads a model onto a Device."""
 
 from functools import cache, partial
+from typing import cast
 
 from runtime_host.models import load_model
 from runtime_host.models.decoder import products
+from runtime_host.models.whisper import is_whisper, load_whisper
 from runtime_host.spec import (
     PAGE_TOKENS,
     SPARE_SEQUENCES,
@@ -26,6 +28,7 @@ from .sizing import divide
 from .spaces import Spaces
 from .stages import Stages
 from .strategies import load_strategy
+from .transcriber import open_transcriber
 
 FEATURES = (
     *("seeds", "state", "variants", "strategies", "grammars"),
@@ -36,13 +39,15 @@ FEATURES = (
 def open_engine(device: Device, artifact: Artifact, options: Options) -> Engine:
     """Run a model on a Device, with batching, the prefix cache and sampling. The Engine then owns the Device."""
     try:
-        return _open(device, artifact, options)
+        if is_whisper(artifact.path):
+            return cast(Engine, open_transcriber(device, load_whisper(artifact.path), options))
+        return cast(Engine, _open(device, artifact, options))
     except BaseException:
         device.close()
         raise
 
 
-def _open(device: Device, artifact: Artifact, options: Options) -> Engine:
+def _open(device: Device, artifact: Artifact, options: Options) -> Executor:
     model = load_model(artifact.path, options.context)
     if options.quantize and options.quantize != model.precision and not shrinks(model.precision, options.quantize):
         raise LoadError(

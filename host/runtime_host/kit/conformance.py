@@ -9,11 +9,12 @@ from .kernels import KERNELS
 from .plans import PLANS
 from .replies import EXACTNESS, GRAMMARS, SAMPLING
 from .rules import Breach, Inapplicable, Rule
+from .speech import SPEECH
 from .state import SEEDS, STATE
 from .subject import Subject
 from .variants import VARIANTS
 
-RULES = [*KERNELS, *PLANS, *SAMPLING, *EXACTNESS, *SEEDS, *STATE, *GRAMMARS, *VARIANTS]
+RULES = [*KERNELS, *PLANS, *SAMPLING, *EXACTNESS, *SEEDS, *STATE, *GRAMMARS, *VARIANTS, *SPEECH]
 
 
 class Ruling(NamedTuple):

@@ -1,6 +1,8 @@
 """The kit's own model: a Llama of two small layers, with random weights and a tokenizer of bytes."""
 
 import json
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +14,16 @@ WIDTH, INNER, STORED, LAYERS = 64, 96, 32, 2
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "
 
 
-def save_tiny_model(folder: Path, seed: int = 0) -> Path:
+def byte_tokenizer(special: Sequence[str]) -> Tokenizer:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens([END])
+    tokenizer.add_special_tokens(list(special))
+    return tokenizer
+
+
+def save_tiny_model(folder: Path, seed: int = 0) -> Path:
+    tokenizer = byte_tokenizer([END])
     vocabulary = tokenizer.get_vocab_size()
     config = {
         "model_type": "llama",
@@ -39,9 +46,19 @@ def save_tiny_model(folder: Path, seed: int = 0) -> Path:
         "mlp.down_proj": (WIDTH, INNER),
     }
     shapes |= {f"model.layers.{index}.{name}": shape for index in range(LAYERS) for name, shape in layer.items()}
+    save_model(folder, config, {f"{name}.weight": shape for name, shape in shapes.items()}, tokenizer, seed)
+    words = {"tokenizer_class": "TokenizersBackend", "eos_token": END, "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(words))
+    return folder
+
+
+def save_model(
+    folder: Path, config: Mapping[str, object], shapes: Mapping[str, Sequence[int]], tokenizer: Tokenizer, seed: int = 0
+) -> None:
+    """With random tensors of the shapes given."""
     rng = np.random.default_rng(seed)
     tensors = {
-        f"{name}.weight": noise * 1.5 / shape[1] ** 0.5 if shape[1:] else noise * 0.3 + 1
+        name: noise * 1.5 / math.prod(shape[1:]) ** 0.5 if shape[1:] else noise * 0.3 + name.endswith("weight")
         for name, shape in shapes.items()
         for noise in [rng.standard_normal(shape, np.float32)]
     }
@@ -49,6 +66,4 @@ def save_tiny_model(folder: Path, seed: int = 0) -> Path:
     save_file(tensors, folder / "model.safetensors")
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config))
-    words = {"tokenizer_class": "TokenizersBackend", "eos_token": END, "chat_template": TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(words))
-    return folder
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "TokenizersBackend"}))

@@ -22,6 +22,7 @@ OPTIONAL_HOOKS = {
     "grammar_tokenizer": "grammars",
     "grammar_create": "grammars",
     "grammar_free": "grammars",
+    "transcribe": "transcription",
 }
 """The capability that calls for each. Every other hook is required."""
 

@@ -12,6 +12,7 @@ from .errors import HostError
 from .hooks import hookspec
 from .plan import TickEvents, TickPlan
 from .sequences import Seed, StateHooks
+from .speech import Hearing, Window
 from .state import Encoding, StateSpace
 from .strategy import Certificate, Strategy
 from .variants import VariantHooks
@@ -44,6 +45,8 @@ class EngineInfo:
     spaces: tuple[StateSpace, ...] = ()
     boundaries: bool = False
     """Whether a seed can end only where a Prefill kept a boundary, or a lane ended."""
+    hearing: Hearing | None = None
+    """With the capability "transcription"."""
 
     def capability(self, name: str) -> Capability:
         return self.capabilities.get(name, name in PRESUMED or f"This backend does not support {name}.")
@@ -107,6 +110,10 @@ class Engine(StateHooks, VariantHooks, Protocol):
     @hookspec(firstresult=True)
     def grammar_free(self, handle: int) -> None:
         """No more lanes will be admitted with it. Those that are open go on."""
+
+    @hookspec(firstresult=True)
+    def transcribe(self, errand: int, window: Window) -> None:
+        """With "transcription": open an errand whose result is Heard. `check_window` says which to refuse."""
 
     @hookspec(firstresult=True)
     def close(self) -> None:

@@ -1,0 +1,87 @@
+"""`runtime-host transcribe`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import click
+
+import runtime_host
+
+from .checking import JSON_FLAG
+from .options import examples, model_flags, stay_light
+from .output import harmless
+
+if TYPE_CHECKING:
+    from runtime_host.chat.local import LocalModel
+    from runtime_host.chat.transcripts import Segment
+
+STYLES = "text", "srt", "vtt", "json", "verbose_json"
+SUFFIXES = {".srt": "srt", ".vtt": "vtt", ".json": "verbose_json"}
+SETTINGS = "language", "translate", "prompt", "temperature", "seed"
+
+
+@click.command(
+    epilog=examples(
+        "transcribe openai/whisper-base interview.m4a",
+        "transcribe openai/whisper-small film.mkv --quantize q8_0 --translate -o film.srt",
+    )
+)
+@click.argument("model")
+@click.argument("file", type=click.File("rb"))
+@click.option("--language", metavar="CODE", help="The one spoken, such as en. By default it is detected.")
+@click.option("--translate", is_flag=True, help="Write English, whatever is spoken.")
+@click.option("--prompt", metavar="TEXT", help="Names and spellings to expect, or the style to write in.")
+@click.option("--temperature", type=click.FloatRange(0, 1), help="By default 0, and more for a window that goes wrong.")
+@click.option("--seed", type=int, help="Draw other tokens at temperatures above 0.")
+@click.option("--format", "style", type=click.Choice(STYLES), help="By default text, or what -o's suffix names.")
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file.")
+@JSON_FLAG
+@model_flags
+def transcribe(model: str, file: BinaryIO, style: Any, output: Path | None, as_json: bool, **options: Any) -> None:
+    """Write down the speech in an audio or video FILE. A FILE of - reads standard input."""
+    if as_json and style not in (None, "verbose_json"):
+        raise click.UsageError("--json is short for --format verbose_json, so give only one.")
+    if output and not output.parent.is_dir():
+        raise click.UsageError(f"There is no folder {output.parent} to write in.")
+    if output and output.exists() and Path(file.name).exists() and output.samefile(file.name):
+        raise click.UsageError("The output would replace the recording.")
+    style = "verbose_json" if as_json else style or SUFFIXES.get(output.suffix.lower() if output else "", "text")
+    settings = {name: options.pop(name) for name in SETTINGS}
+    stay_light()
+    with runtime_host.load(model, **options) as loaded:
+        text = _listen(loaded, file, settings, style, shown=not output and "json" not in style)
+    if output:
+        output.write_text(text, "utf-8")
+    elif "json" in style:
+        click.echo(text, nl=False)
+
+
+def _listen(model: "LocalModel", file: BinaryIO, settings: dict[str, Any], style: Any, shown: bool) -> str:
+    """Text has a line for each segment. If `shown`, each is printed as soon as it is ready."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from runtime_host.chat.transcripts import heading
+
+    def piece(segment: "Segment") -> str:
+        return f"{segment.text.strip()}\n" if style == "text" else segment.piece(style)
+
+    def show(text: str) -> None:
+        if shown:  # Through sys.stdout as it is now, which keeps the bar below the text.
+            print(harmless(text) if terminal else text, end="", flush=True)
+
+    terminal, console = sys.stdout.isatty(), Console(stderr=True, soft_wrap=True)
+    with Progress(console=console, transient=True, redirect_stdout=terminal, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("Transcribing", total=None)
+        show(heading(style))
+        transcript = model.transcribe(
+            file,
+            on_segment=lambda segment: show(piece(segment)),
+            on_progress=lambda done, seconds: bar.update(task, completed=done, total=seconds),
+            **settings,
+        )
+    if "json" in style:
+        return json.dumps(transcript.fields(verbose=style == "verbose_json"), indent=2, ensure_ascii=False) + "\n"
+    return heading(style) + "".join(map(piece, transcript.segments))
