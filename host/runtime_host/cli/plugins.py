@@ -8,7 +8,6 @@ from collections import Counter
 from contextlib import closing, redirect_stdout
 from pathlib import Path
 from textwrap import indent
-from typing import Any
 
 import click
 
@@ -26,8 +25,10 @@ def plugins(context: click.Context, as_json: bool) -> None:
         if as_json:
             raise click.UsageError(f"--json belongs after `{context.invoked_subcommand}`.")
         return
+    from runtime_host.routing import discover
+
     with redirect_stdout(sys.stderr):  # A plugin may print as it is imported.
-        rows = _rows()
+        rows = [listing.summary() for listing in discover()]
     if as_json:
         click.echo(json.dumps(rows, indent=2))
         return
@@ -85,19 +86,3 @@ def check(backend: str, model: str | None, only: str, as_json: bool) -> None:
     click.echo(json.dumps(rows, indent=2) if as_json else tally)
     if failed := [ruling.rule.name for ruling in rulings if ruling.status == "fail"]:
         raise click.ClickException(f"{backend} breaks the contract: {', '.join(failed)}.")
-
-
-def _rows() -> list[dict[str, Any]]:
-    from runtime_host.routing import discover
-
-    return [
-        {
-            "name": listing.name,
-            "plugin": listing.plugin,
-            "priority": listing.priority,
-            "runtime_classes": sorted(listing.runtime_classes),
-            "usable": (verdict := listing.probe()) is True,
-            "reason": None if verdict is True else verdict,
-        }
-        for listing in discover()
-    ]

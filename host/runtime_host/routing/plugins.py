@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from importlib.metadata import EntryPoint, entry_points
+from typing import Any
 
 import pluggy
 
@@ -39,6 +40,17 @@ class Listing:
             return self.backend.probe()
         except Exception as error:
             return f"Its probe failed: {explain(error)}"
+
+    def summary(self) -> dict[str, Any]:
+        """As JSON, with the result of a probe."""
+        return {
+            "name": self.name,
+            "plugin": self.plugin,
+            "priority": self.priority,
+            "runtime_classes": sorted(self.runtime_classes),
+            "usable": (verdict := self.probe()) is True,
+            "reason": None if verdict is True else verdict,
+        }
 
 
 def discover() -> list[Listing]:
