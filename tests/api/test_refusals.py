@@ -58,7 +58,7 @@ def refusal(server, *request, status=400, **options):
         (COMPLETIONS, "tools", [TOOL]),
         (CHAT, "reasoning_effort", 5),
         (CHAT, "tool_choice", "required"),
-        (CHAT, "priority", 1),
+        *[(CHAT, "priority", value) for value in (1001, -1001, 1.5, "urgent")],
         (CHAT, "steering", {"calm": 1}),
         (COMPLETIONS, "prompt", ["a"] * 129),
         (COMPLETIONS, "logprobs", 21),

@@ -63,7 +63,7 @@ def test_the_event_loop_never_blocks_on_the_workers_socket(model):
     """It would deadlock with a worker that is itself sending."""
     worker = model._model.worker
     assert worker.wait().info == model.info
-    assert not os.get_blocking(worker._transport.get_extra_info("socket").fileno())
+    assert not os.get_blocking(worker._link._transport.get_extra_info("socket").fileno())
 
 
 def test_leaving_a_stream_frees_its_lane(model, folder):

@@ -36,22 +36,6 @@ def test_messages_survive_any_split():
         assert [each for at in range(0, len(data), size) for each in unpacker.feed(data[at : at + size])] == messages
 
 
-def test_a_dead_worker_fails_its_requests_and_the_health_check_but_no_other_model(tmp_path):
-    folder, other = save_text_model(tmp_path / "a"), save_text_model(tmp_path / "b")
-    with (
-        serving(folder, other) as server,
-        waiting(server, folder) as whole,
-        waiting(server, folder, stream=True) as streamed,
-    ):
-        request = {"model": str(folder), "prompt": "a"}
-        assert server.call("/v1/completions", request | {"cache_salt": script(then="die")})[0] == 503
-        assert whole.getresponse().status == 503
-        assert "died" in last_event(streamed)["error"]["message"]
-        assert server.call("/v1/completions", request | {"stream": True})[0] == 503
-        assert server.call("/health")[0] == 503
-        assert server.call("/v1/completions", request | {"model": str(other)})[0] == 200
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_streams_with_an_error_and_exits_cleanly(tmp_path, number):
     folder = save_text_model(tmp_path)

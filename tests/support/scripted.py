@@ -21,7 +21,10 @@ CAPABILITIES = dict.fromkeys(["logprobs", "prompt_logprobs", "logit_bias", "pena
 
 
 def script(say=(), then="end", burst=1, pause=0.0):
-    """Emit `say`, `burst` tokens a tick, sleeping `pause` each tick. Then "end", "repeat", "wait", "fail" or "die"."""
+    """Emit `say`, `burst` tokens a tick, sleeping `pause` each tick. Then "end", "repeat", "wait" or "fail".
+
+    Or "die" or "hang", which the worker does; with " once" after them, the next worker ends the reply instead.
+    """
     return json.dumps({"say": list(say), "then": then, "burst": burst, "pause": pause, "tag": uuid.uuid4().hex})
 
 
@@ -53,7 +56,9 @@ class Lane:
         self.admit, self.generation = admit, admit.generation
         self.salt = self.generation.namespace.split("\n", 1)[-1]  # Past the hash of the adapter and the steering.
         self.script = json.loads(self.generation.namespace.rpartition("\n")[2] or script(reply))  # Past a lock's epoch.
-        self.position = self.said = 0
+        self.position, self.said = 0, admit.generated
+        if admit.generated and self.script["then"].endswith(" once"):
+            self.script["then"] = "end"
 
     def drawn(self, token):
         ranks = self.generation.alternatives
@@ -80,8 +85,10 @@ class Lane:
                 token = say[self.said % len(say)]
             elif then == "end":
                 token = min(self.generation.stop_tokens)
-            elif then == "die":
-                os._exit(9)
+            elif then.startswith(("die", "hang")):
+                if emit.tokens:
+                    break
+                os._exit(9) if then.startswith("die") else time.sleep(3600)
             elif then == "fail":
                 return Emit(emit.lane, finish=Finish.ERROR, error="The logits are not finite.")
             else:

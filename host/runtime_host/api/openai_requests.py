@@ -8,7 +8,7 @@ from runtime_host.chat import Alternatives, Checked, NamedTool, Request, Request
 
 from .http import Json
 from .openai_constraints import constraint_of
-from .translating import UNSUPPORTED, refuse
+from .translating import UNSUPPORTED, refuse, tiered
 
 TRANSLATED = {"messages", "chat_template_kwargs", "prompt", "echo", "logprobs", "tools", "tool_choice", "constraint"}
 SHARED = Request.model_fields.keys() - TRANSLATED - {"occasion", "candidates", "tenant"}
@@ -69,7 +69,7 @@ def _request(body: Json, source: str, **own: object) -> Request:
         "tool_choice": _tool_choice(body.get("tool_choice")),
         "constraint": constraint_of(body),
     }
-    return Request.parse({name: body[name] for name in (source, *SHARED) if name in body} | own)
+    return Request.parse({name: body[name] for name in (source, *SHARED) if name in body} | tiered(body) | own)
 
 
 def _tool_choice(choice: object) -> object:

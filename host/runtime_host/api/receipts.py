@@ -99,7 +99,7 @@ class Archivist(Clerk):
         super().__init__(*files)
         self._most, self._days = most, days
         self._running: set[tuple[str, str]] = set()
-        self._generations: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
+        self._generations: WeakKeyDictionary[Worker, tuple[int, int]] = WeakKeyDictionary()
         self._opened: Vault | None = None
         self._complaint = ""
         self._needed = threading.Event()
@@ -138,12 +138,14 @@ class Archivist(Clerk):
         return self._thread.submit(work, *arguments)
 
     def _generation(self, model: Model) -> int:
-        if model.worker not in self._generations:
+        """Each restart begins another."""
+        worker, restarts = model.worker, model.worker.restarts
+        if self._generations.get(worker, (None,))[0] != restarts:
             from runtime_host.chat.evidence import setup_facts
 
             name = setup_facts(model)["modelHash"] or ""
-            self._generations[model.worker] = self._using(lambda vault: vault.next_generation(name))
-        return self._generations[model.worker]
+            self._generations[worker] = restarts, self._using(lambda vault: vault.next_generation(name))
+        return self._generations[worker][1]
 
     def _keep(self, exchange: Exchange, choices: list[Choice], ended: datetime) -> None:
         receipt = dumps(self.receipt(exchange, choices, ended, self._generation(exchange.model)))

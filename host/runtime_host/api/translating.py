@@ -38,7 +38,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "verbosity": ("medium",),
     "suffix": ("",),
     "best_of": (1,),
-    "priority": (0,),
     # Other servers' extensions.
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
@@ -59,6 +58,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "typical_p": (1,),
 }
 """Options that would change the reply and cannot be honoured, each with its values that ask for nothing."""
+TIERS = {"flex": "background", "priority": "interactive"}
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
@@ -108,7 +108,13 @@ def passed_on(body: Json) -> Json:
     if other := constraint_of(body):
         message = f"This route does not take {other.param}. Use its own format field, or /v1/chat/completions."
         raise RequestError(message, other.param, "unsupported_parameter")
-    return {name: body[name] for name in PASSED_ON if name in body}
+    return {name: body[name] for name in PASSED_ON if name in body} | tiered(body)
+
+
+def tiered(body: Json) -> Json:
+    """The priority that `service_tier` asks for, unless the body has its own."""
+    level = TIERS.get(str(body.get("service_tier")))
+    return {"priority": level} if level and body.get("priority") is None else {}
 
 
 def refuse(body: Json, options: Mapping[str, tuple[object, ...]], advice: str = "Leave it out.") -> None:
