@@ -1,8 +1,10 @@
 """Compiles kernels, and keeps their machine code on disk."""
 
 import ctypes
+import gc
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -30,6 +32,18 @@ def source_digest() -> str:
     constants = (spec.BLOCK, spec.PAGE_TOKENS, spec.GOLDEN, spec.MIX, spec.NOISE_BITS, spec.MOST_ALTERNATIVES)
     besides = llvmlite.__version__, binding.llvm_version_info, constants
     return spec.source_digest(Path(__file__).parents[1], besides=besides)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A kernel is a great many objects, all in use until it is done. Looking for garbage adds a third to its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Compiler:
@@ -68,7 +82,7 @@ class Compiler:
             spec.cache_save("kernels", key, code)
         return bytes(code)
 
-    def _optimised(self, kernel: Kernel, name: str) -> Any:
+    def _source(self, kernel: Kernel, name: str) -> str:
         module = ir.Module()
         module.triple, module.data_layout = self.isa.triple, str(self._machine.target_data)
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 3), name)
@@ -76,7 +90,11 @@ class Compiler:
         code = Code(function, self.isa)
         kernel.emit(code, *code.arguments)
         code.finish()
-        parsed = binding.parse_assembly(str(module))
+        return str(module)
+
+    def _optimised(self, kernel: Kernel, name: str) -> Any:
+        with _uncollected():
+            parsed = binding.parse_assembly(self._source(kernel, name))
         parsed.verify()
         passes = binding.create_new_module_pass_manager()  # The source is vectorised and unrolled already.
         passes.add_sroa_pass()

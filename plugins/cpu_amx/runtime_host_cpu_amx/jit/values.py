@@ -4,6 +4,7 @@ Float arithmetic is strict: LLVM may not reorder or fuse it, so a kernel's sourc
 """
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -27,8 +28,20 @@ def bits(element: Type) -> int:
     return int(element.width) if isinstance(element, ir.IntType) else {"float": 32, "double": 64}.get(str(element), 16)
 
 
+@cache
 def shaped(element: Type, lanes: int | None) -> Type:
     return element if lanes is None else ir.VectorType(element, lanes)
+
+
+@cache
+def _filled(element: Type, spelling: str, lanes: int) -> Any:
+    """Vector constants are made once, since spelling out their lanes is much of the time that compiling takes."""
+    return shaped(element, lanes)([ir.FormattedConstant(element, spelling)] * lanes)
+
+
+@cache
+def _order(*indexes: int) -> Any:
+    return shaped(I32, len(indexes))(list(indexes))
 
 
 def allocate(builder: Any, kind: Type) -> Any:
@@ -95,15 +108,15 @@ class Value:
         if lanes is None or self.lanes:
             return self
         if isinstance(self._raw, ir.Constant) and type(self) is Value:
-            return Value(self.builder, ir.Constant(shaped(self.element, lanes), [self._raw] * lanes))
+            return Value(self.builder, _filled(self.element, self._raw.get_reference(), lanes))
         one = self.builder.insert_element(shaped(self.element, 1)(ir.Undefined), self.raw, I32(0))
         return Value(self.builder, one).shuffle([0] * lanes)
 
     def shuffle(self, indexes: Iterable[int], other: "Value | None" = None) -> "Value":
         """Lanes by index; those of `other` follow this vector's own."""
-        mask, raw = list(indexes), self.raw
+        raw = self.raw
         second = raw if other is None else other.raw
-        return Value(self.builder, self.builder.shuffle_vector(raw, second, shaped(I32, len(mask))(mask)))
+        return Value(self.builder, self.builder.shuffle_vector(raw, second, _order(*indexes)))
 
     def pad(self, lanes: int, fill: float = 0.0) -> "Value":
         assert self.lanes
