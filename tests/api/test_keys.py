@@ -2,9 +2,11 @@
 
 import json
 
+import psutil
 import pytest
 from click.testing import CliRunner
 
+from runtime_host.api.metrics import COUNTERS
 from runtime_host.cli.serve import serve
 from support.chat_models import chat_model
 from support.decisions import ASKED
@@ -28,7 +30,7 @@ def server(tmp_path_factory):
     folder = chat_model(tmp_path_factory.mktemp("base"), "llama", dtype="float32")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RUNTIME_HOST_API_KEY", "\ufeffann's key\r\n\r\nbob\r\n")
-        with serving(folder, "--backend", "cpu_amx", "--draft", "off") as server:
+        with serving(folder, "--backend", "cpu_amx", "--draft", "lookup") as server:
             yield server
 
 
@@ -47,6 +49,22 @@ def test_each_key_has_its_own_cache_and_its_own_receipts(server, route):
     assert (cold, other) == (0, 0) and ask(BOB)[1] == warm > 0
     statuses = [server.call(f"/v1/receipts/{reply}", headers=key)[0] for reply in (anns, bobs) for key in (ANN, BOB)]
     assert statuses == [200, 404, 404, 200]
+
+
+def test_cache_hits_drafts_and_restarts_reach_the_figures(server):
+    def figures():
+        return next(iter(server.call("/admin/stats", headers=admin_headers())[1]["models"].values()))
+
+    body, before = {"prompt": TEXT, "max_tokens": 40, "logit_bias": {"50": 100}, "cache_salt": "drafts"}, figures()
+    usage = [server.call("/v1/completions", body, BOB)[1]["usage"] for _ in range(2)][1]
+    after = figures()
+    grown = {name: after[name] - before[name] for name in COUNTERS}
+    assert grown["cached_tokens"] == usage["prompt_tokens_details"]["cached_tokens"] > 0
+    assert grown["drafted_tokens"] >= grown["accepted_tokens"] > 0 and after["kv_pages_cached"] > 0
+    for worker in psutil.Process(server.process.pid).children():
+        worker.kill()
+    assert server.call("/v1/completions", body, BOB)[0] == 200
+    assert (after["restarts"], figures()["restarts"]) == (0, 1)
 
 
 def test_a_body_cannot_choose_its_tenant(server):

@@ -3,6 +3,7 @@ import json
 import logging
 import subprocess
 from contextlib import closing
+from unittest.mock import Mock
 
 import anthropic
 import pytest
@@ -10,8 +11,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from runtime_host import api
 from runtime_host.api.logs import _Lines
-from runtime_host.api.metrics import Latency
+from runtime_host.api.metrics import Latency, Meter
 from runtime_host.chat import Catalogue
+from runtime_host.serving import Gauges
 from support.keys import admin_headers
 from support.scripted import script
 from support.servers import COMMAND, Server, environment, eventually
@@ -62,6 +64,28 @@ def test_an_open_reply_is_counted_so_far_and_only_once(server, folder):
     assert (after["completion_tokens"], after["open_replies"]) == (before["completion_tokens"] + 3, 0)
     assert after["first_token_seconds"]["count"] == before["first_token_seconds"]["count"] + 1
     assert after["replies"]["cancelled"] == before["replies"]["cancelled"] + 1
+
+
+def test_lanes_and_the_queue_follow_the_worker(server, folder):
+    def load():
+        return [stats(server, folder)[name] for name in ("lanes", "max_lanes", "queue")]
+
+    body = {"model": "m", "prompt": "a", "n": 5, "cache_salt": script([50], then="wait")}
+    with closing(server.send(COMPLETIONS, body)):
+        eventually(lambda: load() == [2, 2, 3])
+    eventually(lambda: load() == [0, 2, 0])
+
+
+def test_a_workers_counts_outlast_it():
+    loaded = {}
+    meter = Meter(Mock(loaded=lambda: loaded))
+    for _ in range(2):
+        loaded["m"] = Mock(worker=Mock(restarts=1, gauges=Gauges(preempted=2)))
+        for loaded["m"].worker.gauges.drafted in (3, 7):
+            meter.figures()
+        loaded.clear()
+    figures = meter.figures()["models"]["m"]
+    assert [figures[name] for name in ("drafted_tokens", "preemptions", "restarts", "loaded")] == [14, 4, 2, 0]
 
 
 def test_the_json_has_the_figures_of_the_metrics(server, folder):

@@ -10,7 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from runtime_host.chat import Catalogue, RequestError
 from runtime_host.serving import Unavailable
 
-from . import admin, audio, decisions, messages, metrics, openai, receipts, responses, utilities
+from . import admin, admission_admin, audio, decisions, messages, metrics, openai, receipts, responses, utilities
 from .guards import Access, Guard
 from .holding import Holding
 from .http import error_response
@@ -26,7 +26,7 @@ def create_app(models: Catalogue, access: Access, clerk: receipts.Clerk) -> Fast
         allow_headers=["*"],
         expose_headers=ID_HEADERS,
     )
-    meter = metrics.Meter()
+    meter = metrics.Meter(models)
     app = FastAPI(
         openapi_url=None,
         middleware=[
@@ -40,6 +40,6 @@ def create_app(models: Catalogue, access: Access, clerk: receipts.Clerk) -> Fast
     )
     app.state.models, app.state.clerk, app.state.started = models, clerk, int(time.time())
     app.state.meter = meter
-    for routes in (openai, responses, messages, audio, decisions, receipts, utilities, metrics, admin):
+    for routes in (openai, responses, messages, audio, decisions, receipts, utilities, metrics, admission_admin, admin):
         app.include_router(routes.router)
     return app

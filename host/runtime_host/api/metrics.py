@@ -3,16 +3,17 @@
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
-from runtime_host.chat import Stream
-from runtime_host.serving import Worker
+from runtime_host.chat import Catalogue, Stream
+from runtime_host.serving import Gauges, Worker
 
 from .http import Json, json_response
 from .logs import Visit, milliseconds
@@ -29,8 +30,25 @@ TOKENS = {
     "cached_tokens": "Tokens of prompts that came from the cache.",
     "completion_tokens": "Tokens generated.",
 }
-COUNTERS = TOKENS
-GAUGES = {"open_replies": "Requests whose reply is waiting or being generated."}
+COUNTERS = TOKENS | {
+    "drafted_tokens": "Guessed tokens that the model has checked.",
+    "accepted_tokens": "Guessed tokens that were right.",
+    "preemptions": "Times that a reply gave up its lane, to resume later.",
+    "restarts": "Workers started in place of one that died or hung.",
+}
+GAUGES = {
+    "loaded": "1 while the model is in memory.",
+    "open_replies": "Requests whose reply is waiting or being generated.",
+    "queue": "Jobs that wait for a lane.",
+    "lanes": "Lanes in use.",
+    "max_lanes": "Lanes in all.",
+    "kv_pages_held": "KV pages in use.",
+    "kv_pages_cached": "KV pages kept for reuse.",
+    "kv_pages_free": "KV pages that hold nothing.",
+    "admission_slots": "Slots of the admission service.",
+    "admission_leases": "Slots that are leased.",
+    "admission_queue": "Requests that wait for a slot.",
+}
 LATENCIES = {
     "first_token_seconds": "From a request's arrival to its first token.",
     "per_token_seconds": "A reply's mean time for each token after its first.",
@@ -67,7 +85,7 @@ class Latency:
 class Tally:
     """One model's, which outlasts its workers."""
 
-    tokens: Counter[str] = field(default_factory=Counter)
+    counts: Counter[str] = field(default_factory=Counter)
     replies: Counter[str] = field(default_factory=Counter)
     first_token: Latency = field(default_factory=Latency)
     per_token: Latency = field(default_factory=Latency)
@@ -85,8 +103,12 @@ class OpenReply:
 class Meter:
     """A reply is counted when it ends, and so far as it has come whenever the figures are read."""
 
-    def __init__(self) -> None:
+    def __init__(self, models: Catalogue) -> None:
+        self._models = models
         self.open: dict[Stream, OpenReply] = {}
+        self.admission: Callable[[], dict[str, Json]] = dict
+        """Gives that service's gauges for each model."""
+        self._seen: WeakKeyDictionary[Worker, Counter[str]] = WeakKeyDictionary()
         self._began = time.monotonic()
         self._requests: Counter[tuple[str, int]] = Counter()
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
@@ -98,31 +120,46 @@ class Meter:
         self.open[stream] = OpenReply(model, visit)
         stream.on_end.append(self._end)
 
-    def figures(self, workers: Iterable[Worker]) -> Json:
+    def figures(self) -> Json:
         for stream, reply in self.open.items():
             self._catch_up(stream, reply)
-        loaded = {worker.model: worker for worker in workers}
-        requests = sorted(self._requests.items())
+        loaded, slots = self._absorb(), self.admission()
+        names, requests = sorted({*loaded, *slots, *self._tallies}), sorted(self._requests.items())
         return {
             "uptime_seconds": time.monotonic() - self._began,
             "requests": [{"route": route, "status": status, "count": count} for (route, status), count in requests],
-            "models": {name: self._of_model(name, loaded.get(name)) for name in sorted({*loaded, *self._tallies})},
+            "models": {name: self._of_model(name, loaded.get(name)) | slots.get(name, {}) for name in names},
         }
 
     def _of_model(self, name: str, worker: Worker | None) -> Json:
-        tally = self._tallies[name]
+        tally, gauges = self._tallies[name], worker.gauges if worker else Gauges()
         return {
-            **{kind: tally.tokens[kind] for kind in TOKENS},
+            **{kind: tally.counts[kind] for kind in COUNTERS},
             "replies": {outcome: tally.replies[outcome] for outcome in OUTCOMES},
+            "loaded": int(bool(worker and not worker.failure)),
             "open_replies": sum(reply.model == name for reply in self.open.values()),
+            "queue": gauges.queue,
+            "lanes": gauges.lanes,
+            "max_lanes": worker.wait().info.max_lanes if worker else 0,
+            **{f"kv_pages_{use}": pages for use, pages in gauges.pages._asdict().items()},
             "first_token_seconds": tally.first_token.figures(),
             "per_token_seconds": tally.per_token.figures(),
         }
 
+    def _absorb(self) -> dict[str, Worker]:
+        """Tally what the loaded models' workers have counted, since each counts from zero. Returns them."""
+        workers = {name: model.worker for name, model in self._models.loaded().items()}
+        for name, worker in workers.items():
+            counts = Counter(drafted_tokens=worker.gauges.drafted, accepted_tokens=worker.gauges.accepted)
+            counts.update(preemptions=worker.gauges.preempted, restarts=worker.restarts)
+            self._tallies[name].counts += counts - self._seen.get(worker, Counter())
+            self._seen[worker] = counts
+        return workers
+
     def _catch_up(self, stream: Stream, reply: OpenReply) -> None:
         tally, usage = self._tallies[reply.model], stream.usage
         news = Counter({kind: getattr(usage, kind) for kind in TOKENS}) - reply.counted
-        tally.tokens += news
+        tally.counts += news
         reply.counted += news
         if stream.first_token is not None and not reply.timed:
             tally.first_token.observe(waited := stream.first_token - reply.visit.began)
@@ -130,6 +167,7 @@ class Meter:
 
     def _end(self, stream: Stream) -> None:
         self._catch_up(stream, reply := self.open.pop(stream))
+        self._absorb()
         tally, later = self._tallies[reply.model], max(writer.tokens for writer in stream.writers) - 1
         tally.replies[stream.status] += 1
         if stream.first_token is not None and later > 0:
@@ -164,7 +202,8 @@ class Exposition:
                 PREFIX + name, meaning, labels=["model"]
             )
             for model, figures in models:
-                family.add_metric([model], figures[name])
+                if name in figures:
+                    family.add_metric([model], figures[name])
             yield family
         for name, meaning in LATENCIES.items():
             histogram = HistogramMetricFamily(PREFIX + name, meaning, labels=["model"])
@@ -173,19 +212,14 @@ class Exposition:
             yield histogram
 
 
-def _figures(http: HttpRequest) -> Json:
-    meter: Meter = http.app.state.meter
-    return meter.figures(model.worker for model in http.app.state.models.loaded().values())
-
-
 @router.get("/metrics")
 async def show_metrics(http: HttpRequest) -> Response:
     from prometheus_client.exposition import choose_encoder
 
     encode, media_type = choose_encoder(http.headers.get("accept", ""))
-    return Response(encode(Exposition(_figures(http))), media_type=media_type)
+    return Response(encode(Exposition(http.app.state.meter.figures())), media_type=media_type)
 
 
 @router.get("/admin/stats")
 async def show_stats(http: HttpRequest) -> Response:
-    return json_response(_figures(http), headers={"cache-control": "no-store"})
+    return json_response(http.app.state.meter.figures(), headers={"cache-control": "no-store"})

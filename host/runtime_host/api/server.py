@@ -48,7 +48,9 @@ class Server(uvicorn.Server):
             model.worker.disconnect()
 
 
-def serve(app: FastAPI, listener: socket.socket, prepare: Prepare, on_ready: Callable[[], None]) -> None:
+def serve(
+    app: FastAPI, listener: socket.socket, prepare: Prepare, on_ready: Callable[[], None], *others: socket.socket
+) -> None:
     """`prepare` runs on the event loop, before any request."""
     config = uvicorn.Config(
         app,
@@ -62,4 +64,4 @@ def serve(app: FastAPI, listener: socket.socket, prepare: Prepare, on_ready: Cal
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=GRACE_SECONDS,
     )
-    Server(config, app.state.models, prepare, on_ready).run([listener])
+    Server(config, app.state.models, prepare, on_ready).run([listener, *others])

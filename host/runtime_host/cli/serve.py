@@ -10,6 +10,7 @@ import click
 
 from .options import model_flags, stay_light
 from .serve_access import ACCESS_FLAGS, access, base_url, listen
+from .serve_admission import ADMISSION_FLAGS, open_admission
 from .serve_models import CATALOGUE_FLAGS, open_catalogue
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ GROUPS = [
     ACCESS_FLAGS,
     CATALOGUE_FLAGS,
     RECEIPT_FLAGS,
+    ADMISSION_FLAGS,
 ]
 """Each flag becomes an attribute of the `flags` that `serve` hands round."""
 
@@ -55,6 +57,7 @@ def serve(**given: Any) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         listener = stack.enter_context(listen(flags))
+        admit = open_admission(stack, flags)
         catalogue, prepare = open_catalogue(stack, flags)
 
         from runtime_host import api
@@ -65,7 +68,7 @@ def serve(**given: Any) -> None:
             api.start_logs(flags.log_level)
 
         app = api.create_app(catalogue, access(flags), open_clerk(stack, flags, catalogue))
-        api.serve(app, listener, prepare, announce)
+        api.serve(app, listener, prepare, announce, *admit(app))
 
 
 def open_clerk(stack: ExitStack, flags: SimpleNamespace, catalogue: "Catalogue") -> "Clerk":

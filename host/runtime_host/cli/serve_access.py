@@ -45,9 +45,9 @@ ACCESS_FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
-def listen(flags: SimpleNamespace) -> socket.socket:
+def listen(flags: SimpleNamespace, flag: str = "--port") -> socket.socket:
     """Connections made while the models load wait in the socket's queue."""
-    host, port, guarded = flags.host, flags.port, bool(flags.api_key)
+    host, port, guarded = flags.host, getattr(flags, flag[2:].replace("-", "_")), bool(flags.api_key)
     try:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
     except (OSError, UnicodeError) as error:
@@ -58,7 +58,7 @@ def listen(flags: SimpleNamespace) -> socket.socket:
         return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         reason = os.strerror(error.errno or 0)
-        raise click.ClickException(f"Cannot listen on {host}:{port}: {reason}. Change --port or --host.") from error
+        raise click.ClickException(f"Cannot listen on {host}:{port}: {reason}. Change {flag} or --host.") from error
 
 
 def access(flags: SimpleNamespace) -> "Access":
