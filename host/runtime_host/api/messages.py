@@ -1,6 +1,5 @@
 """Anthropic's routes."""
 
-import asyncio
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,7 +37,7 @@ async def count_tokens(http: HttpRequest) -> Response:
     _, model = await hold_model(http, body.get("model"))
     request, names = messages_request(body, MessagesBody.parse(body))
     with renamed(names), _hosted_wording(model):
-        tokens = await asyncio.to_thread(model.tokenize_chat, request)
+        tokens = await model.chat_tokens(request)
     return json_response({"input_tokens": len(tokens)})
 
 

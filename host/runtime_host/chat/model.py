@@ -16,6 +16,7 @@ from .checked import RequestError
 from .defaults import read_model_text, sampling_fields
 from .formats.grammar import answer_grammar, reply_grammar
 from .formats.layout import Layout
+from .gallery import Gallery, Picture, Pictures, expanded, too_long, with_stand_ins
 from .grammars import Grammars
 from .planning import grammar_need, plan_reply
 from .request import Request
@@ -45,6 +46,7 @@ class Model:
         self._template = Template(tokenizer, source) if source else None
         self._grammars = Grammars(worker, tokenizer.backend_tokenizer, self._end_tokens)
         self.backend, self.info, self.strategy, *_ = worker.wait()
+        self._gallery = Gallery(worker)
         self.adapter: Adapter | None = None
         self.adapter_source: str | None = None
         self.steerers: dict[str, Steerer] = {}
@@ -87,14 +89,15 @@ class Model:
 
     async def _writers(self, request: Request) -> list[Writer]:
         steerer = self.steerer(request)
-        prompts, generation, layout, grammar = await asyncio.to_thread(self._prepare, request)
+        pictures = await self._gallery.pictures(request, cut=True)
+        prompts, generation, layout, grammar = await asyncio.to_thread(self._prepare, request, pictures)
         if grammar:
             param = request.constraint.param if request.constraint else "tools"
             generation = replace(generation, grammar=await self._grammars.handle(grammar, param))
         writers: list[Writer] = []
         plain = self.namespace(generation.namespace, request.tenant)
         for prompt in prompts:
-            steering = await steerer.steering(self.worker, prompt.tokens, plain) if steerer else None
+            steering = await steerer.steering(self.worker, prompt, plain) if steerer else None
             shared = replace(
                 generation,
                 max_tokens=min(generation.max_tokens, self.info.context - len(prompt.tokens)),
@@ -114,22 +117,30 @@ class Model:
         return f"{hashlib.sha256(variant.encode()).hexdigest()}\n{salt}"
 
     def tokenize_chat(self, request: Request) -> list[int]:
-        return self._chat(request)[1]
+        """For a request that has no images."""
+        return self._chat(request, {})[1]
+
+    async def chat_tokens(self, request: Request) -> list[int]:
+        """With the model's own token for each row of an image, however long that makes it."""
+        pictures = await self._gallery.pictures(request := self.settled(request), cut=False)
+        return (await asyncio.to_thread(self._chat, request, pictures))[1]
 
     def prompt_tokens(self, request: Request) -> list[int]:
         """Those of its first prompt, which is known to leave room for a reply."""
-        return self._prepare(request)[0][0].tokens
+        return self._prepare(request, {})[0][0].tokens
 
     def check_tokens(self, tokens: Collection[int], param: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.info.vocabulary:
             raise RequestError(f"Token ids in {param} must be from 0 to {self.info.vocabulary - 1}.", param)
 
-    def _prepare(self, request: Request) -> tuple[list[Prompt], Generation, Layout | None, str | None]:
+    def _prepare(
+        self, request: Request, pictures: Pictures
+    ) -> tuple[list[Prompt], Generation, Layout | None, str | None]:
         """The prompts, how to generate, what the reply may hold, and its grammar."""
         generation = self._generation(request)
         self._check_capabilities(request, generation.sampling)
         param = "messages" if request.messages else "prompt"
-        text, tokens = self._chat(request) if request.messages else ("", [])
+        text, tokens, shown = self._chat(request, pictures) if request.messages else ("", [], [])
         template = self._template if request.messages else None
         boundaries = template.boundaries(request, text, tokens) if template and tokens and self.info.boundaries else ()
         prompts = [Prompt(tokens, boundaries=boundaries)] if request.messages else []
@@ -139,8 +150,11 @@ class Model:
         for prompt in prompts:
             self.check_tokens(prompt.tokens, param)
             if len(prompt.tokens) + min(generation.max_tokens, 1) > self.info.context:
-                raise self._too_long(str(len(prompt.tokens)), param)
+                raise too_long(str(len(prompt.tokens)), self.info.context, param)
             opaque.check_prompt(self.info, request, generation.sampling, self.vocabulary, prompt.tokens)
+        if shown:
+            tokens, tiles = with_stand_ins(tokens, shown)
+            prompts[0] = prompts[0]._replace(tokens=tokens, tiles=tiles)
         if request.candidates:
             prompts = self._probed(prompts, request)
         layout = plan_reply(request, template, text, self.vocabulary)
@@ -150,13 +164,16 @@ class Model:
         held = (request.tools or request.constraint) and self.info.capability("grammars") is True
         return prompts, generation, layout, reply_grammar(layout) if layout and held else None
 
-    def _chat(self, request: Request) -> tuple[str, list[int]]:
+    def _chat(self, request: Request, pictures: Pictures) -> tuple[str, list[int], list[Picture]]:
         if self._template is None:
             message = "This model has no chat template. Give one with --chat-template, or ask for a completion."
             raise RequestError(message, "messages")
-        text = self._template.render(request)
-        self._check_size(self._template.controls.mend(text), "messages")
-        return text, self._template.controls.encode(text)
+        if request.images and not pictures:
+            raise RequestError("These messages may hold only text.", "messages")
+        text, controls = self._template.render(request), self._template.controls
+        whole, shown = expanded(text, pictures, self.vocabulary.tokenizer, controls) if pictures else (text, [])
+        self._check_size(controls.mend(text), "messages")
+        return text, controls.encode(whole), shown
 
     def _continuation(self, given: str | list[int], echo: bool) -> Prompt:
         if isinstance(given, str):
@@ -226,8 +243,4 @@ class Model:
         """Refuse a text that cannot fit, without spending seconds and gigabytes on tokenising it."""
         context = self.info.context
         if len(text) > 16 * context and (least := len(text) // self.vocabulary.longest_token) > context:
-            raise self._too_long(f"at least {least}", param)
-
-    def _too_long(self, tokens: str, param: str) -> RequestError:
-        message = f"The prompt has {tokens} tokens, and the context holds {self.info.context} with the reply."
-        return RequestError(message, param, "context_length_exceeded")
+            raise too_long(f"at least {least}", context, param)

@@ -7,10 +7,16 @@ import numpy as np
 
 from runtime_host.scheduler import Job
 from runtime_host.serving import Progress, Token, Worker
-from runtime_host.spec import Floats, Generation, Probe
+from runtime_host.spec import Floats, Generation, Media, Probe
 
 
-async def output_norms(worker: Worker, tokens: Sequence[int], layers: Sequence[int], namespace: str) -> Floats:
+async def output_norms(
+    worker: Worker,
+    tokens: Sequence[int],
+    layers: Sequence[int],
+    namespace: str,
+    tiles: Sequence[tuple[int, Media]] = (),
+) -> Floats:
     """The lengths of these layers' outputs, or all layers', with a row for each position after the first."""
     rows: list[Token] = []
     ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -22,7 +28,7 @@ async def output_norms(worker: Worker, tokens: Sequence[int], layers: Sequence[i
             ended.set_exception(error) if error else ended.set_result(None)
 
     generation = Generation(1, namespace=namespace, probe=Probe("norms", tuple(layers)))
-    job = Job(next(worker.job_ids), tokens, generation, score_prompt=True)
+    job = Job(next(worker.job_ids), tokens, generation, score_prompt=True, tiles=tiles)
     worker.submit([(job, receive)])
     try:
         await ended

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, InstanceOf, JsonValue, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import from_json
 
 from runtime_host.scheduler.priority import LEVELS, MOST_PRIORITY
@@ -15,6 +17,7 @@ from runtime_host.spec import MOST_ALTERNATIVES, Encoding
 
 from .checked import Checked, RequestError
 from .constraints import Constraint, StructuralTags
+from .images import MOST_IMAGES, Image
 
 MOST_CHOICES = 128
 MOST_MESSAGES = 10_000
@@ -83,6 +86,8 @@ class Message(Checked):
     reasoning_content: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
+    images: SkipJsonSchema[list[InstanceOf[Image]]] = Field(default=[], exclude=True)
+    """Those among the parts of its content, which has their marks."""
 
     @model_validator(mode="before")
     @classmethod
@@ -90,9 +95,11 @@ class Message(Checked):
         if not isinstance(fields, Mapping):
             return fields
         role, content = fields.get("role"), fields.get("content")
+        parts = [*map(_part, content)] if isinstance(content, list) else []
+        if (images := [part for part in parts if isinstance(part, Image)]) and role not in ("user", "tool"):
+            raise ValueError("only a user's message or a tool's result may have images")
         if isinstance(content, list):
-            texts = map(_text_of, content)
-            content = "\n".join(text for text in texts if role != "system" or not text.startswith(BILLING_HEADER))
+            content = _joined([part for part in parts if role != "system" or not str(part).startswith(BILLING_HEADER)])
         if content is None and role == "assistant":
             content = fields.get("refusal") or ""
         if fields.get("function_call"):
@@ -101,15 +108,27 @@ class Message(Checked):
             raise ValueError("only an assistant's message may have tool_calls")
         if isinstance(reasoning := fields.get("reasoning"), str) and not fields.get("reasoning_content"):
             fields = {**fields, "reasoning_content": reasoning}
-        return {**fields, "content": content, "tool_calls": fields.get("tool_calls") or None}
+        return {**fields, "content": content, "images": images, "tool_calls": fields.get("tool_calls") or None}
 
 
-def _text_of(part: object) -> str:
+def _joined(parts: list[str | Image]) -> str:
+    """Each text starts a line, unless it follows an image."""
+    runs = groupby(parts, lambda part: part.mark if isinstance(part, Image) else "")
+    return "".join(mark or "\n".join(map(str, run)) for mark, run in runs)
+
+
+def _part(part: object) -> str | Image:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": "image", "image": Image() as image}:
+            return image
+        case {"type": "image_url", "image_url": {"url": given, **rest}}:
+            return Image.of(given, rest.get("detail"))
+        case {"type": "image_url" | "image" as kind, **rest}:
+            return Image.of(rest.get(kind), rest.get("detail"))
         case {"type": str(kind)} if kind != "text":
-            raise ValueError(f"this model reads only text, not content of type {kind[:40]!r}")
+            raise ValueError(f"content may be text or images, and not of type {kind[:40]!r}")
     raise ValueError('each part of the content should be {"type": "text", "text": "..."}')
 
 
@@ -205,8 +224,14 @@ class Request(Checked):
             return prompt
         raise ValueError("it should be a string, a list of token ids, or a list of either")
 
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images]
+
     @model_validator(mode="after")
-    def _bound_choices(self) -> Self:
+    def _bound_counts(self) -> Self:
+        if len(self.images) > MOST_IMAGES:
+            raise RequestError(f"A request may have at most {MOST_IMAGES} images.", "messages")
         if len(self.prompt) * self.n > MOST_CHOICES:
             raise RequestError(f"The number of prompts times n may be at most {MOST_CHOICES}.", "n")
         return self

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ from runtime_host.spec import (
 
 from .checked import RequestError
 from .probes import output_norms
+from .writer import Prompt
 
 _NAMES = ("modelId", "revision")
 """Of a model's identity, these may differ."""
@@ -91,19 +92,19 @@ class Steerer:
     """Of each steered neuron's column in its down projection."""
     format: Format
 
-    async def steering(self, worker: Worker, prompt: Sequence[int], namespace: str) -> Steering | None:
+    async def steering(self, worker: Worker, prompt: Prompt, namespace: str) -> Steering | None:
         """None if every dose is 0. `namespace` is the plain model's."""
         entries = sorted((entry.layer, entry.neuron, entry.dose) for entry in self.profile.entries if entry.dose)
         if not entries:
             return None
-        medians, scope = self.medians, self.profile.tokenScope
+        medians, scope, length = self.medians, self.profile.tokenScope, len(prompt.tokens)
         if medians is None:
-            if not 1 < len(prompt) < worker.wait().info.context:
+            if not 1 < length < worker.wait().info.context:
                 raise RequestError(
                     "This steering profile needs a prompt of two tokens or more, with room to reply.", "steering"
                 )
             layers = sorted({layer for layer, _, _ in entries})
-            norms = await output_norms(worker, prompt, layers, namespace)
+            norms = await output_norms(worker, prompt.tokens, layers, namespace, prompt.tiles)
             medians = dict(zip(layers, np.median(norms, axis=0).tolist(), strict=True))
         exact = np.array(
             [np.float32(dose) * np.float32(medians[layer]) / self.lengths[layer, n] for layer, n, dose in entries]
@@ -113,8 +114,8 @@ class Steerer:
             raise RequestError("This steering profile gives no finite, nonzero amounts for this prompt.", "steering")
         return Steering(
             tuple((layer, neuron, delta) for (layer, neuron, _), delta in zip(entries, deltas.tolist(), strict=True)),
-            len(prompt) if scope.phase == "decode_only" else int(scope.positions == "after_position_zero"),
-            len(prompt) if scope.phase == "prompt_only" else None,
+            length if scope.phase == "decode_only" else int(scope.positions == "after_position_zero"),
+            length if scope.phase == "prompt_only" else None,
         )
 
 

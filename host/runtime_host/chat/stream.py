@@ -36,8 +36,9 @@ class Stream:
         """Only copies are raised, since a traceback would keep this stream and its grammar alive."""
         self._news, self._ended = asyncio.Event(), asyncio.Event()
         jobs = [
-            Job(job_id, each.prompt.tokens, each.generation, each.scores_prompt, each.prompt.boundaries, priority)
+            Job(job_id, prompt.tokens, each.generation, each.scores_prompt, prompt.boundaries, priority, prompt.tiles)
             for job_id, each in self._writers.items()
+            for prompt in [each.prompt]
         ]
         worker.submit([(job, self._receive) for job in jobs])
 

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
 from itertools import takewhile
@@ -19,6 +20,7 @@ from .checked import RequestError
 from .controls import Controls
 from .formats.catalogue import thinking_of
 from .formats.history import GENERIC_TAGS, History, Turn
+from .images import MARK
 from .request import Message, Request, Tool
 
 SYSTEM_ROLES = ("system", "developer")
@@ -49,6 +51,15 @@ def _effort_variables(effort: str | None) -> dict[str, Any]:
     return {"enable_thinking": True, "reasoning_effort": effort} if effort else {}
 
 
+def _in_parts(turn: Turn) -> Turn:
+    """Each image is a part, and its mark begins the text after it."""
+    first, *rest = MARK.split(turn["content"])
+    parts = [{"type": "text", "text": first}] if first or not rest else []
+    for mark, text in zip(rest[::2], rest[1::2], strict=True):
+        parts += {"type": "image"}, {"type": "text", "text": mark + text}
+    return turn | {"content": parts}
+
+
 class Template:
     """Renders through transformers, so that its dialect of Jinja and its sandbox apply."""
 
@@ -60,6 +71,10 @@ class Template:
         self.controls = Controls(tokenizer.backend_tokenizer, source + GENERIC_TAGS)
         self.thinking = thinking_of(source)
         self._reserved = {"messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
+        self._only_parts = False
+        if not self._shows("user"):  # A vision model's template may take a string for an empty list of parts.
+            self._only_parts = True
+            self._only_parts = self._shows("user")
         self._leading_system = self._shows("system", "user")
         self._later_system = self._shows("user", "assistant", "system", "user")
         self._repeated_user = self._shows("user", "user")
@@ -67,6 +82,14 @@ class Template:
     @cached_property
     def history(self) -> History:
         return History(partial(self._apply, {}), self._tokenizer.get_added_vocab())
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Else it may print Python's spelling of the list."""
+        with suppress(Exception):
+            text = self._applied({}, [_in_parts({"role": "user", "content": PROBE})])
+            return PROBE in text and "'type'" not in text
+        return False
 
     def pin_date(self, date: datetime) -> None:
         self._pinned = date
@@ -142,6 +165,10 @@ class Template:
         return turns
 
     def _apply(self, variables: Mapping[str, Any], turns: list[Turn], tools: list[Turn] | None = None) -> str:
+        parted = self._only_parts or (any(MARK.search(turn["content"]) for turn in turns) and self._takes_parts)
+        return self._applied(variables, [*map(_in_parts, turns)] if parted else turns, tools)
+
+    def _applied(self, variables: Mapping[str, Any], turns: list[Turn], tools: list[Turn] | None = None) -> str:
         text: str = self._tokenizer.apply_chat_template(
             turns, tools, chat_template=self._source, tokenize=False, **{"add_generation_prompt": True, **variables}
         )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from runtime_host.serving import Token
-from runtime_host.spec import Finish, Generation, Probe
+from runtime_host.spec import Finish, Generation, Media, Probe
 
 from .draft import Draft
 from .events import Choice, Logprob
@@ -27,6 +27,7 @@ class Prompt(NamedTuple):
     boundaries: Sequence[int] = ()
     """See `Job.boundaries`."""
     probe: Probe | None = None
+    tiles: Sequence[tuple[int, Media]] = ()
 
 
 class Writer:

@@ -16,13 +16,17 @@ from runtime_host.spec import (
     Floats,
     Generation,
     HostError,
+    Media,
     Obstacle,
     Overlapping,
     Segment,
+    Size,
     StateError,
     Strategy,
     TickEvents,
     TickPlan,
+    Tiling,
+    Unsupported,
     check_plan,
     hookimpl,
     pages_for,
@@ -34,6 +38,7 @@ from .lane import Lane
 from .overlap import run_ahead, steps_ahead
 from .pages import Scope
 from .programs import Programs
+from .sight import Sight
 from .spaces import Spaces
 from .speculation import MOST_DRAFTS, Speculator
 from .stages import Stages
@@ -54,9 +59,10 @@ class Executor(Keeper):
         stages: Stages,
         identity: Callable[[], str],
         overlap: bool,
+        sight: Sight | None,
     ) -> None:
         super().__init__(spaces, identity)
-        self._load_strategy, self._stages = strategies, stages
+        self._load_strategy, self._stages, self._sight = strategies, stages, sight
         self._speculators: list[Speculator] = []
         self._device, self._programs, self._info = spaces.device, programs, info
         self._grammars: dict[int, Grammar] = {}
@@ -69,8 +75,9 @@ class Executor(Keeper):
 
     @hookimpl
     def tick(self, plan: TickPlan) -> TickEvents:
-        slots = range(len(self._speculators))
-        check_plan(plan, self._sequence, self._info, self._lanes, self._leases, slots, self._grammars)
+        slots, sight = range(len(self._speculators)), self._sight
+        errands, image_token = (sight.errands, sight.vision.token) if sight else ({}, None)
+        check_plan(plan, self._sequence, self._info, self._lanes, self._leases, slots, self._grammars, errands)
         check_means(plan, self._lanes, self._leases, self._spaces, self._programs)
         self._sequence = plan.sequence
         for retire in plan.retires:
@@ -79,7 +86,7 @@ class Executor(Keeper):
             state = None if admit.seed is None else self._leases.pop(admit.seed).state
             state = state or State(self._spaces, Scope(admit.generation.namespace, "lossless"))
             grammar = None if admit.generation.grammar is None else self._grammars[admit.generation.grammar]
-            self._lanes[admit.lane] = Lane(admit, state, grammar)
+            self._lanes[admit.lane] = Lane(admit, state, grammar, image_token)
         emits = {lane: Emit(lane) for lane, *_ in (*plan.decodes, *plan.prefills)}
         prefills = [(self._lanes[prefill.lane], prefill.rows) for prefill in plan.prefills]
         done, steps = 0, max((decode.steps for decode in plan.decodes), default=1)
@@ -95,7 +102,8 @@ class Executor(Keeper):
                 ran = self._speculate(work, steps - done, min(decode.steps for decode in going) - done, emits)
             done += ran
         self._count_tick()
-        return TickEvents(plan.sequence, [emit for emit in emits.values() if emit.tokens or emit.scores or emit.finish])
+        news = [emit for emit in emits.values() if emit.tokens or emit.scores or emit.finish]
+        return TickEvents(plan.sequence, news, sight.advance(plan.cancels, plan.errands) if sight else ())
 
     def _speculate(
         self, work: Sequence[tuple[Lane, int]], steps_left: int, together: int, emits: Mapping[int, Emit]
@@ -150,6 +158,7 @@ class Executor(Keeper):
         tokens: list[int] = []
         picks: list[int] = []
         draws: list[Draw] = []
+        seen: list[tuple[int, Floats]] = []
         ends = []
         for lane, rows in work:
             extra = drafts.get(lane, ())
@@ -157,16 +166,43 @@ class Executor(Keeper):
             for row, draw in lane.draws(rows, extra):
                 picks.append(len(tokens) + row)
                 draws.append(draw)
+            if lane.bound:
+                keys = enumerate(lane.state.tokens[lane.position : lane.position + rows], len(tokens))
+                seen += ((row, lane.bound[key]) for row, key in keys if key in lane.bound)
             tokens += lane.tokens[lane.position : lane.position + rows]
             tokens += extra
             ends.append(len(draws))
-        drawn = self._programs.run(program, Batch(segments, tokens, picks, draws), generations, ends)
+        drawn = self._programs.run(program, Batch(segments, tokens, picks, draws), generations, ends, seen)
         for (lane, rows), start, end in zip(work, (0, *ends), ends, strict=False):
             lane.advance(rows, drafts.get(lane, ()), drawn[start:end], emits[lane.id])
 
     @hookimpl
     def forward_stage(self, tokens: Sequence[int], start: int, end: int | None, hidden: Floats | None) -> Floats | int:
         return self._stages.run(self._spaces, tokens, start, end, hidden)
+
+    @property
+    def _seeing(self) -> Sight:
+        if not self._sight:
+            raise Unsupported(self._info.capability("images"))
+        return self._sight
+
+    @hookimpl
+    def media_probe(self, size: Size, brief: bool) -> Tiling:
+        return self._seeing.vision.tiling(size, brief)
+
+    @hookimpl
+    def media_encode(self, errand: int, media: Media, namespace: str) -> None:
+        self._seeing.open(errand, media, namespace)
+
+    @hookimpl
+    def media_bind(self, lane: int, handle: int) -> None:
+        if lane not in self._lanes or handle not in self._seeing.held:
+            raise StateError(Obstacle.UNKNOWN_HANDLE, f"There is no lane {lane}, or no encoding {handle}.")
+        self._lanes[lane].bound.update(zip(*self._seeing.held[handle], strict=True))
+
+    @hookimpl
+    def media_release(self, handle: int) -> None:
+        self._seeing.held.pop(handle, None)
 
     @hookimpl
     def lora_load(self, folders: Sequence[Path]) -> list[Adapter]:

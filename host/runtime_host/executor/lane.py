@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runtime_host.spec import Admit, Draw, Drawn, Emit, Finish, noise_key, noise_stream
+from runtime_host.spec import LEAST_STAND_IN, Admit, Draw, Drawn, Emit, Finish, Floats, noise_key, noise_stream
 
 from .grammars import Grammar
 from .guide import Guide
@@ -26,11 +26,15 @@ class Lease:
 
 
 class Lane:
-    def __init__(self, admit: Admit, state: State, grammar: Grammar | None) -> None:
+    def __init__(self, admit: Admit, state: State, grammar: Grammar | None, image_token: int | None = None) -> None:
         self.id = admit.lane
         self.generation = admit.generation
         self.state = state
-        self.tokens = state.tokens = list(admit.tokens)
+        self.tokens, state.tokens = list(admit.tokens), list(admit.tokens)
+        if image_token is not None:  # Only the state, whose tokens are its keys in the cache, keeps stand-ins.
+            self.tokens = [token if token < LEAST_STAND_IN else image_token for token in admit.tokens]
+        self.bound: dict[int, Floats] = {}
+        """The row of an image's encoding for each stand-in."""
         self.prefill_end = len(self.tokens)
         self.reply_start = len(self.tokens) - admit.generated
         self.end = self.reply_start + self.generation.max_tokens
@@ -94,6 +98,7 @@ class Lane:
             self._remember(len(self.tokens), (result.token,))
             position = len(self.tokens)
             self.tokens.append(result.token)
+            self.state.tokens.append(result.token)
             emit.tokens.append(result)
             emit.accepted += result.token == draft
             if self.guide:

@@ -24,6 +24,7 @@ from .engine import Executor
 from .identity import graph_digest, host_digest
 from .lowering import lower, shrinks, with_spaces
 from .programs import Programs
+from .sight import Sight
 from .sizing import divide
 from .spaces import Spaces
 from .stages import Stages
@@ -34,6 +35,7 @@ FEATURES = (
     *("seeds", "state", "variants", "strategies", "grammars"),
     *("logprobs", "prompt_logprobs", "logit_bias", "penalties"),
 )
+BLIND = "This model reads only text here. For images, use a SmolVLM or Idefics3 model."
 
 
 def open_engine(device: Device, artifact: Artifact, options: Options) -> Engine:
@@ -62,6 +64,7 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Executor:
     graph = Graph({}, tapped.effects)
     hidden = list(tapped.outputs.values())
     programs = Programs(device, model, graph, hidden, rows)
+    sight = Sight(device, model, model.vision, options.quantize) if model.vision else None
     lanes, pages, page_bytes, sizes = divide(device, model.spaces, options, lanes, rows, model.context)
     for space, size in sizes.items():
         device.allocate(space, size)
@@ -70,7 +73,7 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Executor:
     kv = "+".join(sorted({space.format for space in model.spaces if isinstance(space, KVSpace)}))
     info = EngineInfo(
         arithmetic_id=f"{device.arithmetic_id}/{host_digest()}/{precision}/kv-{kv}",
-        capabilities={"exact": device.exact, **dict.fromkeys(FEATURES, True)},
+        capabilities={"exact": device.exact, "images": bool(sight) or BLIND, **dict.fromkeys(FEATURES, True)},
         vocabulary=model.vocabulary,
         context=min(model.context, pages * PAGE_TOKENS),
         max_lanes=lanes,
@@ -84,6 +87,8 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Executor:
         boundaries=bool(spaces.tails),
     )
     stages = Stages(graph, hidden[:-1], info.vocabulary, info.context, rows)
-    identity = cache(lambda: f"{info.arithmetic_id}/{graph_digest(graph)}")
+    whole = Graph(sight.graph.outputs if sight else {}, graph.effects)
+    identity = cache(lambda: f"{info.arithmetic_id}/{graph_digest(whole)}")
     overlap = options.overlap_schedule is not False
-    return Executor(spaces, programs, info, partial(load_strategy, device, model, info), stages, identity, overlap)
+    strategies = partial(load_strategy, device, model, info)
+    return Executor(spaces, programs, info, strategies, stages, identity, overlap, sight)

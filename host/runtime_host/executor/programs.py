@@ -19,6 +19,7 @@ from runtime_host.spec import (
     Batch,
     Device,
     Drawn,
+    Embed,
     Floats,
     Generation,
     Graph,
@@ -33,11 +34,14 @@ from runtime_host.spec import (
     Reduce,
     Sample,
     Take,
+    repeat,
 )
 
 from .lowering import compile_graph, rewrite
 
 Neuron = tuple[int, int]
+Seen = Sequence[tuple[int, Floats]]
+"""The rows of a batch that belong to images, each with what takes its embedding's place."""
 
 
 class _Variants:
@@ -100,6 +104,9 @@ class Programs:
     def __init__(self, device: Device, model: Model, sampler: Graph, hidden: Sequence[Op], most_rows: int) -> None:
         """`sampler` and `hidden` are the model's, lowered, so that every program shares their weights."""
         self._device, self._model, self._most_rows = device, model, most_rows
+        if model.vision:
+            blended = rewrite(Graph({str(at): op for at, op in enumerate(hidden)}, sampler.effects), _blend)
+            sampler, hidden = Graph({}, blended.effects), list(blended.outputs.values())
         self._sampler, self._hidden = sampler, hidden
         self._plain = self._varied = _Variants({}, ())
         self._handles = count(1)
@@ -126,17 +133,23 @@ class Programs:
         probe = generations[0].probe
         return self._program(self._variants(generations), probe.of if probe else "")
 
-    def completed(self, batch: Batch, generations: Sequence[Generation]) -> Batch:
-        """With the Inputs that choose each row's adapter and steering."""
+    def completed(self, batch: Batch, generations: Sequence[Generation], seen: Seen = ()) -> Batch:
+        """With the Inputs that choose each row's adapter and steering, and that hold the rows of images."""
         if (variants := self._variants(generations)) is not self._plain:
             batch.inputs = variants.inputs(batch, generations)
+        if self._model.vision:
+            images, text = (np.zeros((len(batch.tokens), width), np.float32) for width in (self._hidden[0].width, 1))
+            text += 1
+            for row, encoding in seen:
+                images[row], text[row] = encoding, 0
+            batch.inputs = {**batch.inputs, "images": images, "text": text}
         return batch
 
     def run(
-        self, program: Program, batch: Batch, generations: Sequence[Generation], ends: Sequence[int]
+        self, program: Program, batch: Batch, generations: Sequence[Generation], ends: Sequence[int], seen: Seen
     ) -> Sequence[Drawn]:
         """`ends` are where each lane's draws end."""
-        batch = self.completed(batch, generations)
+        batch = self.completed(batch, generations, seen)
         if not generations[0].probe:
             return program(batch).drawn
         (rows,) = program(replace(batch, draws=())).outputs.values()
@@ -181,6 +194,12 @@ class Programs:
                 raise LoadError(f"Replies would no longer be exact. {reason}")
             variants.programs[probe] = program
         return variants.programs[probe]
+
+
+def _blend(op: Op) -> Op:
+    if isinstance(op, Embed) and op.by == "token":
+        return op * repeat(Input("text", 1), op.width) + Input("images", op.width)
+    return op
 
 
 def _probed(graph: Graph, probe: str) -> Graph:

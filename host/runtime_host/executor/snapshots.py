@@ -1,12 +1,11 @@
 """State as bytes. The work is in generators that yield its cost after each page, so that it can be spread over ticks.
 
-A snapshot is an envelope, the tokens from `start` to `end` as int32, their pages in each paged space in turn, the pages
+A snapshot is an envelope, the packed tokens from `start` to `end`, their pages in each paged space in turn, the pages
 of each tail if it has the boundary, and an XXH3-128 checksum of all that.
 """
 
 import hashlib
 import struct
-from array import array
 from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -27,7 +26,9 @@ from runtime_host.spec import (
     Weight,
     decode,
     encode,
+    pack_tokens,
     pages_for,
+    unpack_tokens,
 )
 
 from .state import State
@@ -136,7 +137,8 @@ def write_pages(state: State, part: Part, tokens: Sequence[int], contents: memor
 
 
 def snapshot_size(state: State, part: Part) -> int:
-    return _ENVELOPE.size + 4 * (part.end - part.start) + pages_size(state, part) + _CHECKSUM
+    tokens = pack_tokens(state.tokens[part.start : part.end])
+    return _ENVELOPE.size + len(tokens) + pages_size(state, part) + _CHECKSUM
 
 
 def snapshot(state: State, part: Part, identity: str) -> Work[bytes]:
@@ -145,7 +147,7 @@ def snapshot(state: State, part: Part, identity: str) -> Work[bytes]:
     provenance = _provenance(state, part.start, identity)
     contents = [
         _ENVELOPE.pack(_TAG, provenance, part.start, part.end, taint, encoding, part.boundary),
-        array("i", state.tokens[part.start : part.end]).tobytes(),
+        pack_tokens(state.tokens[part.start : part.end]),
         *(yield from read_pages(state, part)),
     ]
     checksum = xxhash.xxh3_128()
@@ -163,16 +165,15 @@ def restore(state: State, snapshot: bytes, identity: str) -> Work[None]:
         raise StateError(Obstacle.BAD_SNAPSHOT, "The snapshot is of another version.")
     if not start <= state.position <= end:
         raise StateError(Obstacle.OUT_OF_BOUNDARY, f"The sequence ends outside the snapshot's {start} to {end}.")
-    body = whole[_ENVELOPE.size :]
-    tokens = body[: 4 * (end - start)].cast("i").tolist()
+    tokens, pages = unpack_tokens(whole[_ENVELOPE.size :], end - start)
     shared = state.tokens[start : state.position]
     if provenance != _provenance(state, start, identity) or tokens[: len(shared)] != shared:
         raise StateError(Obstacle.BAD_SNAPSHOT, "The snapshot is of another model, namespace or prefix.")
     if taint > ENCODINGS.index(state.scope.taint):
         raise StateError(Obstacle.BAD_SNAPSHOT, f"The snapshot was rounded to {ENCODINGS[taint]}.")
-    yield from write_pages(state, Part(start, end, boundary, ENCODINGS[encoding]), tokens, body[4 * (end - start) :])
+    yield from write_pages(state, Part(start, end, boundary, ENCODINGS[encoding]), tokens, pages)
 
 
 def _provenance(state: State, start: int, identity: str) -> bytes:
     origin = ascii((identity, state.scope.namespace)).encode()
-    return hashlib.sha256(origin + array("i", state.tokens[:start]).tobytes()).digest()
+    return hashlib.sha256(origin + pack_tokens(state.tokens[:start])).digest()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from runtime_host.spec import PlanRefused, Refusal, TickPlan, pages_for, taints_within
+from runtime_host.spec import LEAST_STAND_IN, PlanRefused, Refusal, TickPlan, pages_for, taints_within
 
 from .lane import Lane, Lease
 from .programs import Programs
@@ -13,7 +13,7 @@ from .spaces import Spaces
 def check_means(
     plan: TickPlan, lanes: Mapping[int, Lane], leases: Mapping[int, Lease], spaces: Spaces, programs: Programs
 ) -> None:
-    """Raise PlanRefused unless there are the state, the variants and the pages for a plan that keeps the rules."""
+    """Raise PlanRefused unless there are the state, variants, tiles and pages for a plan that keeps the rules."""
     needed, room, vacancies = 0, spaces.pool.room, spaces.vacancies + len(plan.retires)
     for admit in plan.admits:
         if need := programs.problem(admit.generation):
@@ -23,6 +23,11 @@ def check_means(
             raise PlanRefused(Refusal.STALE_SEED, f"seed {admit.seed} is tainted by rounding to {state.scope.taint}")
         vacancies -= not state
         needed += pages_for(len(admit.tokens)) - pages_for(state.position if state else 0)
+    admitted = {admit.lane: admit.tokens for admit in plan.admits}
+    for tag, position, rows, _ in plan.prefills:
+        tokens, bound = (admitted[tag], {}) if tag in admitted else (lanes[tag].state.tokens, lanes[tag].bound)
+        if any(token >= LEAST_STAND_IN and token not in bound for token in tokens[position : position + rows]):
+            raise PlanRefused(Refusal.ILLEGAL_COMBINATION, f"lane {tag} needs a tile that is not bound to it")
     for tag, steps in plan.decodes:
         lane = lanes[tag]
         needed += pages_for(min(lane.position + steps, lane.end - 1)) - len(lane.state.pages)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from runtime_host.routing import explain
 from runtime_host.verify.records import Status
 
+from .images import IMAGES
 from .kernels import KERNELS
 from .plans import PLANS
 from .replies import EXACTNESS, GRAMMARS, SAMPLING
@@ -14,7 +15,7 @@ from .state import SEEDS, STATE
 from .subject import Subject
 from .variants import VARIANTS
 
-RULES = [*KERNELS, *PLANS, *SAMPLING, *EXACTNESS, *SEEDS, *STATE, *GRAMMARS, *VARIANTS, *SPEECH]
+RULES = [*KERNELS, *PLANS, *SAMPLING, *EXACTNESS, *SEEDS, *STATE, *GRAMMARS, *VARIANTS, *SPEECH, *IMAGES]
 
 
 class Ruling(NamedTuple):

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from runtime_host.spec import LoadError
 
-from . import gemma3, gemma4, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe, smollm3
+from . import gemma3, gemma4, idefics3, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe, smollm3
 from .checkpoint import Checkpoint, read_json
 from .decoder import Model
 from .gguf import read_gguf
@@ -35,6 +35,8 @@ ARCHITECTURES = {
     "qwen3_moe": qwen3_moe.build,
     "smollm3": smollm3.build,
 }
+SIGHTED = {"idefics3": idefics3.build, "smolvlm": idefics3.build}
+"""Those that read images. They need their folder, which says how an image is cut."""
 
 
 class Identity(BaseModel, extra="allow"):
@@ -46,8 +48,9 @@ class Identity(BaseModel, extra="allow"):
 
 def load_model(path: Path, context: int | None = None) -> Model:
     """Describe the model at a path, or raise LoadError. The weights stay on disk until a Device reads them."""
-    checkpoint = read_gguf(path) if path.is_file() else read_folder(path)
-    model = ARCHITECTURES[checkpoint.config(Identity).model_type](checkpoint, context)
+    checkpoint = read_gguf(path) if path.is_file() else read_folder(path, [*ARCHITECTURES, *SIGHTED])
+    kind = checkpoint.config(Identity).model_type
+    model = SIGHTED[kind](checkpoint, context, path) if kind in SIGHTED else ARCHITECTURES[kind](checkpoint, context)
     checkpoint.require_all_used()
     return replace(model, precision=checkpoint.format)
 

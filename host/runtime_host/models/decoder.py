@@ -34,10 +34,12 @@ from runtime_host.spec import (
 
 from .checkpoint import Checkpoint
 from .config import DecoderConfig
+from .vision import Vision
 
 HEADS = {
     "model": "lm_head.weight",
     "model.language_model": "lm_head.weight",
+    "model.text_model": "lm_head.weight",
     "language_model.model": "language_model.lm_head.weight",
 }
 """The prefixes that a decoder's tensors may have, alone or beside a vision model's, and the head's name with each."""
@@ -54,6 +56,7 @@ class Model:
     """The format that the matrices were published in."""
     hidden: tuple[Op, ...]
     """The residual stream as it enters each layer, and then its picked rows as it leaves the last."""
+    vision: Vision | None = None
 
     @property
     def sampler(self) -> Graph:

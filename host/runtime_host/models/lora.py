@@ -17,7 +17,7 @@ from .shards import read_files
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 HEAD = "lm_head"
-_ROOTS = re.compile(r"^(base_model\.|model\.|language_model\.)+")
+_ROOTS = re.compile(r"^(base_model\.|model\.|language_model\.|text_model\.)+")
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 """The other values of `init_lora_weights` have PEFT change the base model as it loads."""
 

@@ -31,6 +31,7 @@ NEEDED = [
     "merges.txt",
     "tokenizer.model",
     "chat_template.jinja",
+    "preprocessor_config.json",
     "vocab.txt",
     "modules.json",
     "config_sentence_transformers.json",

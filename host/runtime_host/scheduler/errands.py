@@ -1,9 +1,10 @@
 """The queue of errands, and those that are open in the Engine."""
 
+from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
-from runtime_host.spec import Engine, HostError, Outcome, TickEvents
+from runtime_host.spec import Engine, HostError, Outcome
 
 from .priority import AGED_SHARE, rank
 
@@ -51,9 +52,9 @@ class Errands:
                 self._end(Outcome(errand.id, error))
         return [errand.id for errand in sorted(self.open.values(), key=urgency)]
 
-    def finish(self, events: TickEvents) -> list[Outcome]:
+    def finish(self, ended: Sequence[Outcome]) -> list[Outcome]:
         """All that have ended since the last tick."""
-        for outcome in events.outcomes:
+        for outcome in ended:
             self._end(outcome)
         outcomes, self._outcomes = self._outcomes, []
         return outcomes

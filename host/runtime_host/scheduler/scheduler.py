@@ -9,6 +9,7 @@ from .errands import Errand, Errands
 from .moves import Move, Tier, demote, fork, promote
 from .priority import AGED_SHARE, milliseconds, rank
 from .tasks import Job, News, Task, Update
+from .tiles import Tiles
 
 OLDEST_SHARE = 4
 """The oldest prompt gets at least a quarter of a tick's prefill rows, so that short ones cannot starve it."""
@@ -34,7 +35,8 @@ class Scheduler:
         """The most urgent first, once `_sorted`."""
         self._sorted = True
         self._running: dict[int, Task] = {}
-        self._errands = Errands(engine)
+        self._errands, self._tiles = Errands(engine), Tiles(engine)
+        self._looks, self._yields = count(1), count()
         self._arrival: tuple[Task, Move] | None = None
         """The one waiting task whose state is on its way into the cache."""
         self._sequence, self._numbers = count(1), count()
@@ -89,14 +91,17 @@ class Scheduler:
         decodes = [Decode(lane, decode_steps) for lane, task in self._running.items() if not task.prefill_left]
         admits = self._admit() if self._may_admit() else []
         prefills = self._share(self._info.tick_rows - len(decodes))
-        events = self._engine.tick(TickPlan(next(self._sequence), (), admits, prefills, decodes, (), errands))
+        planned = [*errands, *self._encodings()]
+        events = self._engine.tick(TickPlan(next(self._sequence), (), admits, prefills, decodes, (), planned))
         self.news.started += [*errands, *(admit.lane for admit in admits)]
-        self.news.outcomes += self._errands.finish(events)
+        self.news.outcomes += self._errands.finish([outcome for outcome in events.outcomes if outcome.errand >= 0])
+        encoded = [outcome for outcome in events.outcomes if outcome.errand < 0]
+        emits = [*events.emits, *self._tiles.finish(encoded, [emit.lane for emit in events.emits if emit.finish])]
         for prefill in prefills:
             self._running[prefill.lane].position += prefill.rows
-        updates = [self._record(emit) for emit in events.emits]
-        failed = [self._running[emit.lane] for emit in events.emits if emit.finish == Finish.ERROR]
-        if finished := [emit.lane for emit in events.emits if emit.finish]:
+        updates = [self._record(emit) for emit in emits]
+        failed = [self._running[emit.lane] for emit in emits if emit.finish == Finish.ERROR]
+        if finished := [emit.lane for emit in emits if emit.finish]:
             self._retire(finished)
         for task in failed if self._state else ():  # If damaged state was the cause, a retry must not meet it again.
             self._engine.unpublish(task.tokens, task.job.generation.namespace)
@@ -111,7 +116,8 @@ class Scheduler:
         return Update(emit, task.cached or 0)
 
     def _retire(self, lanes: list[int]) -> None:
-        self._engine.tick(TickPlan(next(self._sequence), [Retire(lane) for lane in lanes]))
+        cancels = self._tiles.drop([self._running[lane] for lane in lanes])
+        self._engine.tick(TickPlan(next(self._sequence), [Retire(lane) for lane in lanes], cancels=cancels))
         self._stalled = False
         for lane in lanes:
             task = self._running.pop(lane)
@@ -212,6 +218,7 @@ class Scheduler:
                 continue
             admits.append(task.admit(seed, self._strategy, self._info.boundaries))
             self._running[lane], task.admitted = task, self._clock()
+            self._tiles.request(task)
         for admit in admits:
             self._leave_queue(self._waiting.pop(admit.lane))
         return admits
@@ -283,12 +290,24 @@ class Scheduler:
             other.stops.add(length)
         return True
 
+    def _outranked(self, tasks: list[Task]) -> bool:
+        return max(task.job.priority for task in tasks) < max(task.job.priority for task in self._running.values())
+
+    def _encodings(self) -> list[int]:
+        """Tiles are shared out as prefill is, but by whole ticks."""
+        tasks = [task for task in self._running.values() if task.unbound]
+        if not tasks or (self._outranked(tasks) and next(self._yields) % YIELDING_SHARE):
+            return []
+        if next(self._looks) % OLDEST_SHARE:
+            tasks.sort(key=lambda task: (-task.job.priority, len(task.unbound)))
+        return self._tiles.errands(tasks)
+
     def _share(self, rows: int) -> list[Prefill]:
         """Divide prefill rows: the oldest prompt's share first, then by priority and the shortest remainder."""
         tasks = [task for task in self._running.values() if task.prefill_left]
         if not tasks:
             return []
-        if max(task.job.priority for task in tasks) < max(task.job.priority for task in self._running.values()):
+        if self._outranked(tasks):
             rows = -(-rows // YIELDING_SHARE)
         grants = dict.fromkeys(tasks, 0)
         grants[tasks[0]] = min(tasks[0].next_chunk, -(-rows // OLDEST_SHARE))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from runtime_host.spec import Admit, Emit, Generation, Held, Outcome, Prefill, Seed
+from runtime_host.spec import Admit, Emit, Generation, Held, Media, Outcome, Prefill, Seed
 
 BOUNDARY_INTERVAL = 2048
 """A long prompt keeps a boundary about this often, for a later prompt that shares only its start."""
@@ -23,6 +23,8 @@ class Job(NamedTuple):
     boundaries: Sequence[int] = ()
     """The lengths of prefixes that later prompts are likely to share, rising. By default, all but the last token."""
     priority: int = 0
+    tiles: Sequence[tuple[int, Media]] = ()
+    """Those of its images, each with the place in the prompt where its stand-ins begin."""
     reply: Sequence[int] = ()
     scored: int = 0
     """What it had reported before its last worker died: these tokens, and this many of the prompt's logprobs."""
@@ -70,6 +72,8 @@ class Task:
     """After a preemption: its state, in the host's memory."""
     fetched: bool = False
     """What it had outside the pool has been brought in, as far as that could be done."""
+    unbound: dict[int, int] = field(default_factory=dict)
+    """While it runs: where each tile begins that is not encoded yet, and its errand. Prefill waits at the first."""
 
     @property
     def prefill_left(self) -> int:
@@ -77,7 +81,8 @@ class Task:
 
     @property
     def next_chunk(self) -> int:
-        return min([self.prefill_left, *(stop - self.position for stop in self.stops if stop > self.position)])
+        ends = [self.prefill_end, *self.unbound, *(stop for stop in self.stops if stop > self.position)]
+        return max(0, min(ends) - self.position)
 
     @property
     def score_from(self) -> int | None:

@@ -7,7 +7,6 @@ hash of the model, the namespace, the encoding and every token up to its end, so
 import hashlib
 import logging
 import time
-from array import array
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -16,7 +15,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from runtime_host.scheduler import ARRIVAL_BYTES, Move, hold, run_op
-from runtime_host.spec import Encoding, Engine, Generation, Obstacle, StateError, taints_within
+from runtime_host.spec import Encoding, Engine, Generation, Obstacle, StateError, pack_tokens, taints_within
 
 from .shelf import Shelf
 
@@ -39,7 +38,7 @@ class _Piece(NamedTuple):
 
 class _Chain:
     def __init__(self, identity: str, namespace: str, encoding: Encoding, tokens: Sequence[int]) -> None:
-        self._tokens = array("i", tokens)
+        self._tokens = tokens
         self._names = [hashlib.sha256(ascii((identity, namespace, encoding)).encode()).hexdigest()]
         self.wholes: list[_Piece] = []
         for end in range(PIECE, len(tokens) + 1, PIECE):
@@ -50,7 +49,7 @@ class _Chain:
         return self._piece(end // PIECE * PIECE, end)
 
     def _piece(self, start: int, end: int) -> _Piece:
-        name = hashlib.sha256(self._names[start // PIECE].encode() + self._tokens[start:end].tobytes()).hexdigest()
+        name = hashlib.sha256(self._names[start // PIECE].encode() + pack_tokens(self._tokens[start:end])).hexdigest()
         return _Piece(name, start, end, end - start < PIECE)
 
 

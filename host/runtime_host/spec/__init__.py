@@ -14,6 +14,7 @@ from .experts import Experts, Route
 from .hooks import PROJECT, hookimpl
 from .kv_codecs import CODED_FORMATS, Codec, Codecs
 from .machine import available_bytes, available_threads
+from .media import LEAST_STAND_IN, Media, MediaHooks, Size, Tile, Tiling, pack_tokens, unpack_tokens
 from .ops import (
     ERFC_SCALE,
     ERFC_TERMS,
@@ -74,6 +75,7 @@ __all__ = [
     "GELU_TANH",
     "GOLDEN",
     "GRAPH_CLASSES",
+    "LEAST_STAND_IN",
     "LONGEST_NUMBER",
     "MIX",
     "MOST_ALTERNATIVES",
@@ -134,6 +136,8 @@ __all__ = [
     "Linear",
     "LoadError",
     "Map",
+    "Media",
+    "MediaHooks",
     "Memory",
     "Nonlinearity",
     "Obstacle",
@@ -165,6 +169,7 @@ __all__ = [
     "Scan",
     "Seed",
     "Segment",
+    "Size",
     "StateError",
     "StateHooks",
     "StateSpace",
@@ -175,6 +180,8 @@ __all__ = [
     "Target",
     "TickEvents",
     "TickPlan",
+    "Tile",
+    "Tiling",
     "Unsupported",
     "VariantHooks",
     "Weight",
@@ -194,10 +201,12 @@ __all__ = [
     "hookimpl",
     "noise_key",
     "noise_stream",
+    "pack_tokens",
     "pages_for",
     "progress",
     "repeat",
     "source_digest",
     "taints_within",
+    "unpack_tokens",
     "write_whole",
 ]

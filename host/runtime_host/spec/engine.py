@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from .errors import HostError
 from .hooks import hookspec
+from .media import MediaHooks
 from .plan import TickEvents, TickPlan
 from .sequences import Seed, StateHooks
 from .speech import Hearing, Window
@@ -28,7 +29,7 @@ class EngineInfo:
     arithmetic_id: str
     capabilities: Mapping[str, Capability]
     """Of "exact", "seeds", "state", "variants", "strategies", "grammars", "logprobs", "prompt_logprobs",
-    "logit_bias", "penalties" and "schemas", which it lacks unless it says so, and of those in PRESUMED."""
+    "logit_bias", "penalties", "images" and "schemas", which it lacks unless it says so, and of those in PRESUMED."""
     vocabulary: int
     context: int
     """The most tokens in one lane, prompt and reply together. One lane of this length always fits the pages."""
@@ -62,8 +63,8 @@ class Memory(NamedTuple):
     free: int
 
 
-class Engine(StateHooks, VariantHooks, Protocol):
-    """The hooks for seeds, state, variants, strategies and grammars are needed only with that capability."""
+class Engine(StateHooks, VariantHooks, MediaHooks, Protocol):
+    """The hooks for seeds, state, variants, images, strategies and grammars are needed only with that capability."""
 
     @hookspec(firstresult=True)
     def describe(self) -> EngineInfo:

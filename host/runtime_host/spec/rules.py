@@ -6,6 +6,7 @@ from typing import Protocol
 
 from .engine import EngineInfo
 from .errors import PlanRefused, Refusal
+from .media import LEAST_STAND_IN
 from .plan import Admit, TickPlan
 from .sampling import MOST_ALTERNATIVES, Sampling
 from .state import ENCODINGS
@@ -106,7 +107,9 @@ def _check_errands(named: Sequence[int], errands: Container[int]) -> None:
 
 def _check_admit(admit: Admit, info: EngineInfo) -> None:
     generation, prompt = admit.generation, len(admit.tokens) - admit.generated
-    ids = [*admit.tokens, *(token for token, _ in generation.sampling.logit_bias)]
+    sees = info.capability("images") is True
+    ids = [token for token in admit.tokens if token < LEAST_STAND_IN] if sees else [*admit.tokens]
+    ids += (token for token, _ in generation.sampling.logit_bias)
     rules = {
         "a prompt": prompt > 0,
         "a reply shorter than max_tokens": 0 <= admit.generated < max(generation.max_tokens, 1),
