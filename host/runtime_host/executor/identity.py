@@ -10,7 +10,7 @@ import numpy as np
 
 from runtime_host.spec import Graph, Op, Weight, source_digest
 
-ARITHMETIC = "lowering", "programs", "sampling", "dictation", "sight"
+ARITHMETIC = "lowering", "programs", "sampling", "dictation", "embedder", "sight"
 
 
 def host_digest() -> str:

@@ -5,6 +5,7 @@ from typing import cast
 
 from runtime_host.models import load_model
 from runtime_host.models.decoder import products
+from runtime_host.models.embedding import embeds, load_embedding
 from runtime_host.models.whisper import is_whisper, load_whisper
 from runtime_host.spec import (
     PAGE_TOKENS,
@@ -20,6 +21,7 @@ from runtime_host.spec import (
     habits_of,
 )
 
+from .embedder import Embedder
 from .engine import Executor
 from .identity import graph_digest, host_digest
 from .lowering import lower, shrinks, with_spaces
@@ -41,6 +43,8 @@ BLIND = "This model reads only text here. For images, use a SmolVLM or Idefics3 
 def open_engine(device: Device, artifact: Artifact, options: Options) -> Engine:
     """Run a model on a Device, with batching, the prefix cache and sampling. The Engine then owns the Device."""
     try:
+        if embeds(artifact.path):
+            return cast(Engine, Embedder(device, load_embedding(artifact.path, options.context), options))
         if is_whisper(artifact.path):
             return cast(Engine, open_transcriber(device, load_whisper(artifact.path), options))
         return cast(Engine, _open(device, artifact, options))

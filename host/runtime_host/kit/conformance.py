@@ -5,6 +5,7 @@ from typing import NamedTuple
 from runtime_host.routing import explain
 from runtime_host.verify.records import Status
 
+from .embeddings import EMBEDDINGS
 from .images import IMAGES
 from .kernels import KERNELS
 from .plans import PLANS
@@ -15,7 +16,7 @@ from .state import SEEDS, STATE
 from .subject import Subject
 from .variants import VARIANTS
 
-RULES = [*KERNELS, *PLANS, *SAMPLING, *EXACTNESS, *SEEDS, *STATE, *GRAMMARS, *VARIANTS, *SPEECH, *IMAGES]
+RULES = [*KERNELS, *PLANS, *SAMPLING, *EXACTNESS, *SEEDS, *STATE, *GRAMMARS, *VARIANTS, *EMBEDDINGS, *SPEECH, *IMAGES]
 
 
 class Ruling(NamedTuple):

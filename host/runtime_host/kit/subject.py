@@ -1,7 +1,7 @@
 """The backend under test, and a way to drive its Engines by hand."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import count
@@ -83,6 +83,21 @@ class Driver:
         lane = self.admit(tokens, generation, **fields)
         self.prefill(lane, start, len(tokens), chunk)
         return self.finish(lane)
+
+    def errands(self, hook: str, arguments: Mapping[int, object]) -> dict[int, Any]:
+        """Open an errand for each argument, and tick until all have their results."""
+        for errand, argument in arguments.items():
+            getattr(self.engine, hook)(errand, argument)
+        results: dict[int, Any] = {}
+        for _ in range(len(arguments) * self.info.context):
+            self.sequence += 1
+            plan = TickPlan(self.sequence, errands=[errand for errand in arguments if errand not in results])
+            for errand, result in self.engine.tick(plan).outcomes:
+                expect(not isinstance(result, Exception), f"an errand ended with: {result}")
+                results[errand] = result
+            if len(results) == len(arguments):
+                return results
+        raise Breach("an errand never ended")
 
     def can(self, capability: str) -> bool:
         return self.info.capability(capability) is True

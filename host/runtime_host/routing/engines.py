@@ -24,6 +24,7 @@ OPTIONAL_HOOKS = {
     "grammar_tokenizer": "grammars",
     "grammar_create": "grammars",
     "grammar_free": "grammars",
+    "embed": "embeddings",
     "transcribe": "transcription",
 }
 """The capability that calls for each. Every other hook is required."""

@@ -7,6 +7,7 @@ from .bars import progress
 from .cache import cache_folder, cache_load, cache_save, data_folder, source_digest, write_whole
 from .core import CORE, Attend, Embed, Graph, Input, Linear, Map, Op, Operand, Pick, Reduce, Scan, Store, Take
 from .device import Batch, Device, Extent, Habits, Overlapping, Program, Result, Segment, habits_of
+from .embeddings import Passage, Vectors, check_passages
 from .engine import SEED_LEASE_TICKS, Capability, Engine, EngineInfo, GrammarError, Memory
 from .errands import Outcome
 from .errors import Declined, HostError, LoadError, PlanRefused, Refusal, Unsupported
@@ -148,6 +149,7 @@ __all__ = [
     "Options",
     "Outcome",
     "Overlapping",
+    "Passage",
     "Phrase",
     "Pick",
     "PlanRefused",
@@ -184,6 +186,7 @@ __all__ = [
     "Tiling",
     "Unsupported",
     "VariantHooks",
+    "Vectors",
     "Weight",
     "Window",
     "available_bytes",
@@ -191,6 +194,7 @@ __all__ = [
     "cache_folder",
     "cache_load",
     "cache_save",
+    "check_passages",
     "check_plan",
     "check_window",
     "columns",

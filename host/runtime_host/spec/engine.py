@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from .embeddings import Passage, Vectors
 from .errors import HostError
 from .hooks import hookspec
 from .media import MediaHooks
@@ -46,6 +47,8 @@ class EngineInfo:
     spaces: tuple[StateSpace, ...] = ()
     boundaries: bool = False
     """Whether a seed can end only where a Prefill kept a boundary, or a lane ended."""
+    vectors: Vectors | None = None
+    """With the capability "embeddings" or "rerank"."""
     hearing: Hearing | None = None
     """With the capability "transcription"."""
 
@@ -111,6 +114,10 @@ class Engine(StateHooks, VariantHooks, MediaHooks, Protocol):
     @hookspec(firstresult=True)
     def grammar_free(self, handle: int) -> None:
         """No more lanes will be admitted with it. Those that are open go on."""
+
+    @hookspec(firstresult=True)
+    def embed(self, errand: int, passages: Sequence[Passage]) -> None:
+        """With `vectors`: open an errand whose result has a row for each. `check_passages` says which to refuse."""
 
     @hookspec(firstresult=True)
     def transcribe(self, errand: int, window: Window) -> None:
