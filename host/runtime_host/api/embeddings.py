@@ -31,7 +31,7 @@ ONLY: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(("instruction", "messages", "normalize", "normalized", "raw_scores", "task", "use_activation"), ()),
 }
 """Other servers' fields, and the values of each that ask for nothing more than is done anyway."""
-Asked = TypeVar("Asked", EmbeddingRequest, RerankRequest)
+Asked = TypeVar("Asked", bound=Checked)
 
 
 class Delivery(Checked):
@@ -43,7 +43,7 @@ class Delivery(Checked):
 async def embeddings(http: HttpRequest) -> Response:
     name, model, request, delivery = await _read(http, EmbeddingRequest)
     vectors, tokens = await unless_disconnected(embed(model, request), http.receive)
-    head = dumps({"object": "list", **_facts(name, model, tokens)})
+    head = dumps({"object": "list", **_account(http, name, model, tokens)})
     data = await asyncio.to_thread(_data, vectors, delivery.encoding_format)
     return Response(b'%b,"data":[%b]}' % (head[:-1].encode(), data), media_type="application/json")
 
@@ -56,7 +56,8 @@ async def reranking(http: HttpRequest) -> Response:
     results: list[Json] = [{"index": index, "relevance_score": score} for index, score in ranks]
     for result in results if delivery.return_documents else ():
         result["document"] = {"text": request.documents[result["index"]]}
-    return json_response({"id": f"rerank-{secrets.token_hex(12)}", **_facts(name, model, tokens), "results": results})
+    facts = _account(http, name, model, tokens)
+    return json_response({"id": f"rerank-{secrets.token_hex(12)}", **facts, "results": results})
 
 
 async def _read(http: HttpRequest, kind: type[Asked]) -> tuple[str, Model, Asked, Delivery]:
@@ -70,7 +71,8 @@ async def _read(http: HttpRequest, kind: type[Asked]) -> tuple[str, Model, Asked
     return *await hold_model(http, body.get("model")), request, delivery
 
 
-def _facts(name: str, model: Model, tokens: int) -> Json:
+def _account(http: HttpRequest, name: str, model: Model, tokens: int) -> Json:
+    http.app.state.meter.add(http.state.visit, model.worker.model, prompt_tokens=tokens)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return {"model": name, "system_fingerprint": model.info.arithmetic_id, "usage": usage}
 

@@ -116,6 +116,11 @@ class Meter:
     def count(self, route: str, status: int) -> None:
         self._requests[route, status] += 1
 
+    def add(self, visit: Visit, model: str, **counts: int) -> None:
+        """For work that is no reply."""
+        self._tallies[model].counts.update(counts)
+        visit.facts |= {"model": model, **counts}
+
     def follow(self, visit: Visit, model: str, stream: Stream) -> None:
         self.open[stream] = OpenReply(model, visit)
         stream.on_end.append(self._end)

@@ -166,7 +166,9 @@ class Embedder(ErrandEngine[_Work]):
         """The positions that the pooling reads. The last layer does little for the others."""
         pooling = self._model.pooling
         positions = range(0 if pooling.include_prompt else passage.prompt, len(passage.tokens))
-        return {("cls",): positions[:1], ("lasttoken",): positions[-1:]}.get(tuple(pooling.pooling_mode), positions)
+        if pooling.pooling_mode == ["cls"]:
+            return positions[:1]
+        return positions[-1:] if pooling.pooling_mode == ["lasttoken"] else positions
 
     def _pooled(self, piece: _Piece, rows: Floats) -> Floats | None:
         """None until the passage has ended."""
