@@ -188,6 +188,6 @@ def test_tokenize_and_detokenize_are_inverses(server):
 
 
 def test_models_are_listed_as_typed_and_by_alias_and_loaded_once(client, folders):
-    assert {model.id for model in client.models.list()} == {*folders, *map(str, folders.values())}
+    assert {model.id for model in client.models.list() if model.loaded} == {*folders, *map(str, folders.values())}
     assert client.models.retrieve(str(folders["m"])).max_model_len == 512
     assert [len(journal(folder, "open")) for folder in folders.values()] == [1] * len(folders)

@@ -39,7 +39,7 @@ def test_messages_survive_any_split():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_streams_with_an_error_and_exits_cleanly(tmp_path, number):
     folder = save_text_model(tmp_path)
-    with serving(folder) as server, waiting(server, folder, stream=True) as streamed:
+    with serving(folder, "--drain-timeout", 0.1) as server, waiting(server, folder, stream=True) as streamed:
         server.process.send_signal(number)
         assert "shut down" in last_event(streamed)["error"]["message"]
         assert server.process.wait(PATIENCE) == 0

@@ -86,7 +86,7 @@ async def health() -> Response:
 async def request_slot(http: HttpRequest) -> Response:
     desk, asked = _desk(http), await _read(http, wire.SlotRequest)
     try:
-        model = desk.models[desk.models.served_name(asked.model)].worker.model
+        model = (await desk.models.find(asked.model))[1].recipe.name
     except RequestError as error:
         raise RequestError(str(error), code="RESOURCE_NOT_REGISTERED", status=404) from None
     request_id = asked.inferenceRequestId or f"inference_{uuid.uuid4()}"

@@ -10,15 +10,26 @@ from starlette.middleware.cors import CORSMiddleware
 from runtime_host.chat import Catalogue, RequestError
 from runtime_host.serving import Unavailable
 
-from . import admin, admission_admin, audio, decisions, messages, metrics, openai, receipts, responses, utilities
+from . import (
+    admin,
+    admission_admin,
+    audio,
+    control,
+    decisions,
+    messages,
+    metrics,
+    openai,
+    receipts,
+    responses,
+    utilities,
+)
 from .guards import Access, Guard
-from .holding import Holding
+from .holding import Drain, Holding
 from .http import error_response
 from .logs import ID_HEADERS, Observer
 
 
 def create_app(models: Catalogue, access: Access, clerk: receipts.Clerk) -> FastAPI:
-    """`models` holds each model under every name that it is served as."""
     cors = Middleware(
         CORSMiddleware,
         allow_origins=access.origins,
@@ -26,7 +37,7 @@ def create_app(models: Catalogue, access: Access, clerk: receipts.Clerk) -> Fast
         allow_headers=["*"],
         expose_headers=ID_HEADERS,
     )
-    meter = metrics.Meter(models)
+    meter, drain = metrics.Meter(models), Drain()
     app = FastAPI(
         openapi_url=None,
         middleware=[
@@ -34,12 +45,24 @@ def create_app(models: Catalogue, access: Access, clerk: receipts.Clerk) -> Fast
             Middleware(Guard, access.check_source),
             *([cors] if access.origins else []),
             Middleware(Guard, access.check_key),
-            Middleware(Holding),
+            Middleware(Holding, drain),
         ],
         exception_handlers=dict.fromkeys((RequestError, Unavailable, HTTPException), error_response),
     )
     app.state.models, app.state.clerk, app.state.started = models, clerk, int(time.time())
-    app.state.meter = meter
-    for routes in (openai, responses, messages, audio, decisions, receipts, utilities, metrics, admission_admin, admin):
+    app.state.meter, app.state.drain, app.state.operations = meter, drain, control.Operations()
+    for routes in (
+        openai,
+        responses,
+        messages,
+        audio,
+        decisions,
+        receipts,
+        utilities,
+        metrics,
+        admission_admin,
+        control,
+        admin,
+    ):
         app.include_router(routes.router)
     return app

@@ -56,11 +56,7 @@ async def decide(http: HttpRequest) -> Response:
     decision, limits = envelope.input or Decision.parse(bare), envelope.limits
     passed = {field: body[field] for field in PASSED_ON if field in body}
     settings = Request.parse(passed | {"occasion": http.app.state.clerk.occasion()})
-    model.starting += 1  # So that its adapter is not unloaded meanwhile.
-    try:
-        request, facts = await asyncio.to_thread(_prepare, name, model, decision, envelope, settings)
-    finally:
-        model.starting -= 1
+    request, facts = await asyncio.to_thread(_prepare, name, model, decision, envelope, settings)
     reply_id, output = f"dec_{secrets.token_hex(12)}", partial(_distributions, decision)
     try:
         async with asyncio.timeout(began + limits.maximumDurationSeconds - time.monotonic()):

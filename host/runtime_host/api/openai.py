@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator, Callable
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
-from runtime_host.chat import Model, Request, Stream
+from runtime_host.chat import Catalogue, Request, Stream
+from runtime_host.chat.resident import Resident
 from runtime_host.serving import Unavailable
 
 from . import receipts
@@ -33,21 +34,28 @@ async def completions(http: HttpRequest) -> Response:
 
 @router.get("/models")
 async def list_models(http: HttpRequest) -> Response:
-    return json_response({"object": "list", "data": [_card(http, *each) for each in http.app.state.models.items()]})
+    models: Catalogue = http.app.state.models
+    await models.refresh()
+    cards = [_card(http, name, resident) for name, resident in models.names.items() if resident.offered]
+    return json_response({"object": "list", "data": cards})
 
 
 @router.get("/models/{name:path}")
 async def show_model(http: HttpRequest, name: str) -> Response:
-    return json_response(_card(http, *await hold_model(http, name)))
+    _, resident = await http.app.state.models.find(name)
+    if not resident.offered:
+        raise resident.refusal()
+    return json_response(_card(http, name, resident))
 
 
-def _card(http: HttpRequest, name: str, model: Model) -> Json:
+def _card(http: HttpRequest, name: str, resident: Resident) -> Json:
     return {
         "id": name,
         "object": "model",
         "created": http.app.state.started,
         "owned_by": "runtime-host",
-        "max_model_len": model.info.context,
+        "max_model_len": resident.context,
+        "loaded": resident.phase == "active",
     }
 
 

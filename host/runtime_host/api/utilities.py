@@ -1,14 +1,13 @@
 """The routes that belong to no protocol."""
 
 import asyncio
-import ctypes
-import sys
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
 from runtime_host.chat import Checked, Detokenizer, RequestError, TokenIds
 from runtime_host.serving import Unavailable
+from runtime_host.serving.memory import return_memory
 
 from .holding import hold_model
 from .http import json_response, read_body
@@ -30,8 +29,11 @@ class Tokens(Checked):
 
 @router.api_route("/health", methods=["GET", "HEAD"])
 async def health(http: HttpRequest) -> Response:
-    if any(model.worker.failure for model in http.app.state.models.values()):
-        raise Unavailable("A model's worker process has stopped.")
+    """Well while every named model can answer, if need be by loading. It needs no key, so it names none."""
+    for resident in http.app.state.models.named:
+        resident.check()
+        if resident.failure or not resident.offered:
+            raise Unavailable(f"A model has {'failed' if resident.failure else 'been stopped'}. See `runtime-host ps`.")
     return json_response({"status": "ok"})
 
 
@@ -49,7 +51,7 @@ async def tokenize(http: HttpRequest) -> Response:
     response = json_response({"tokens": tokens, "count": len(tokens), "max_model_len": model.info.context})
     if len(tokens) > MANY_TOKENS:
         tokens.clear()
-        await asyncio.to_thread(_return_memory)
+        await asyncio.to_thread(return_memory)
     return response
 
 
@@ -61,9 +63,3 @@ async def detokenize(http: HttpRequest) -> Response:
     model.check_tokens(tokens, "tokens")
     detokenizer = Detokenizer(model.vocabulary, show_special=True)
     return json_response({"prompt": await asyncio.to_thread(detokenizer.whole, tokens)})
-
-
-def _return_memory() -> None:
-    """Tokenising takes hundreds of bytes a token in small blocks, which glibc keeps once they are freed."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

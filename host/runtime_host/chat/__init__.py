@@ -4,12 +4,14 @@ from .catalogue import Catalogue
 from .checked import Checked, RequestError
 from .constraints import Constraint, JsonObject, JsonSchema, OneOf, Regex, StructuralTags
 from .events import CallPiece, Choice, Logprob, Reply, Usage
+from .loading import AdapterSource, Recipe
 from .model import Model
 from .request import Alternatives, Message, NamedTool, Occasion, Request, TokenIds, Tool
 from .stream import Stream
 from .vocabulary import Detokenizer
 
 __all__ = [
+    "AdapterSource",
     "Alternatives",
     "CallPiece",
     "Catalogue",
@@ -25,6 +27,7 @@ __all__ = [
     "NamedTool",
     "Occasion",
     "OneOf",
+    "Recipe",
     "Regex",
     "Reply",
     "Request",

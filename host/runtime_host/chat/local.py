@@ -14,7 +14,6 @@ from anyio.from_thread import start_blocking_portal
 from runtime_host.serving import Unavailable, Worker
 from runtime_host.spec import Floats, Options
 
-from .catalogue import Catalogue
 from .checked import RequestError
 from .events import Choice, Reply, Usage
 from .model import Model
@@ -22,6 +21,7 @@ from .probes import output_norms
 from .request import Request
 from .stream import Stream
 from .transcripts import Segment, Transcript
+from .variants import load_adapters, load_profiles
 
 Messages = Sequence[Mapping[str, Any]]
 Prompts = str | list[int] | list[str] | list[list[int]]
@@ -39,8 +39,8 @@ class LocalModel:
             self._model = Model(worker, chat_template)
             self._portal.call(worker.connect)
             stack.callback(self._portal.call, worker.disconnect)
-            self._adapters = Catalogue()
-            self._portal.call(self._adapters.extend, self._model, lora, steering)
+            self._portal.call(load_profiles, self._model, steering)
+            self._adapters = self._portal.call(load_adapters, self._model, lora)
             self._close = weakref.finalize(self, stack.pop_all().close)
         self.artifact = worker.artifact
         self.backend, self.info, self.strategy = self._model.backend, self._model.info, self._model.strategy

@@ -9,6 +9,7 @@ from .group import Commands
 from .lock import lock
 from .options import SMALL_MODEL, examples
 from .plugins import plugins
+from .ps import ps
 from .pull import pull
 from .receipt import receipt
 from .route import route
@@ -20,7 +21,7 @@ from .verify import verify
 
 SECTIONS: dict[str, list[click.Command]] = {
     "Models": [run, transcribe, pull, bench, calibrate, storage],
-    "Serving": [serve],
+    "Serving": [serve, ps],
     "Backends": [plugins, route, verify],
     "Documents": [bundle, lock, receipt],
 }

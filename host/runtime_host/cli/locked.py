@@ -1,14 +1,14 @@
 """Starting a model under a lock."""
 
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from runtime_host import documents
+from runtime_host.documents.own_lock import Lock
 from runtime_host.serving import Worker
 from runtime_host.spec import EngineInfo, LoadError, Options, available_threads
 
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 
 def open_locked(
-    stack: ExitStack,
-    model: str,
+    start: Callable[[Options, str | None, str], Worker],
+    lock: Lock | documents.HitchLock,
     file: Path,
     node: str | None,
     backend: str | None,
@@ -28,8 +28,8 @@ def open_locked(
     chat_template: Path | None,
     flags: Mapping[str, Any],
 ) -> "Model":
-    """Raises LoadError if the node, the model or the runtime has drifted. `stack` closes the worker."""
-    began, lock = time.monotonic(), documents.read_lock(file)
+    """Raises LoadError if the node, the model or the runtime has drifted."""
+    began = time.monotonic()
     terms, foreign = lock.terms(), isinstance(lock, documents.HitchLock)
     if backend not in (None, terms.backend) and not foreign:
         raise _conflict("backend", backend, terms.backend)
@@ -37,8 +37,7 @@ def open_locked(
         raise _conflict("draft", draft, "off")
     options = _options({**terms.options, "cache_disk": None}, flags)  # The cache starts empty.
     documents.refuse(file, documents.node_drift(lock, node))
-    worker = Worker(model, options, backend or terms.backend, draft if terms.drafts else "off")
-    stack.enter_context(closing(worker))
+    worker = start(options, backend or terms.backend, draft if terms.drafts else "off")
 
     from runtime_host.chat.locked import LockedModel, seconds  # Only now, so that the worker loads meanwhile.
     from runtime_host.chat.template import read_template
@@ -51,7 +50,7 @@ def open_locked(
             raise TimeoutError
         loaded = worker.wait(left)
     except TimeoutError:
-        raise LoadError(f"{model} did not load within the lock's startup timeout of {limit} ms.") from None
+        raise LoadError(f"{worker.model} did not load within the lock's startup timeout of {limit} ms.") from None
     except LoadError as error:
         raise LoadError(f"Cannot start under {file}. {error}") from error
     documents.refuse(file, documents.runtime_drift(lock, loaded.backend, loaded.info))

@@ -1,7 +1,7 @@
 """`runtime-host receipt`."""
 
 import json
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -88,18 +88,19 @@ async def _run(
 ) -> "Receipt":
     """The adapter and the profile are served under whatever names the body uses."""
     from runtime_host.api.replay import replay
-    from runtime_host.chat import Catalogue
+    from runtime_host.chat import AdapterSource, Catalogue, Recipe
 
     name, steering = str(body.get("model")), body.get("steering")
     steering = steering.get("id") if isinstance(steering, dict) else steering
     steering = "default" if steering in (None, "inherit", "off") else str(steering)
-    models = Catalogue({} if adapter else {name: base})
-    await base.worker.connect()
+    adapters, profiles = {name: AdapterSource(adapter)} if adapter else {}, {steering: profile} if profile else {}
+    names, opened = [] if adapter else [name], (ExitStack(), base)
+    models = Catalogue([Recipe(base.worker.model, lambda *_: base, names, adapters, profiles, opened=opened)])
     try:
-        await models.extend(base, {name: adapter} if adapter else {}, {steering: profile} if profile else {})
+        await models.start()
         return await replay(then, body, models, *files)
     finally:
-        base.worker.disconnect()
+        await models.close()
 
 
 def _read_request(file: Path) -> dict[str, Any]:

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from .config import CONFIG_FLAGS
 from .options import model_flags, stay_light
 from .serve_access import ACCESS_FLAGS, access, base_url, listen
 from .serve_admission import ADMISSION_FLAGS, open_admission
+from .serve_limits import LIMIT_FLAGS
 from .serve_models import CATALOGUE_FLAGS, open_catalogue
 
 if TYPE_CHECKING:
@@ -32,8 +34,10 @@ RECEIPT_FLAGS: dict[str, dict[str, Any]] = {
     },
 }
 GROUPS = [
+    CONFIG_FLAGS,
     ACCESS_FLAGS,
     CATALOGUE_FLAGS,
+    LIMIT_FLAGS,
     RECEIPT_FLAGS,
     ADMISSION_FLAGS,
 ]
@@ -47,7 +51,7 @@ def serve_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command()
-@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.argument("models", metavar="[MODEL]...", nargs=-1)
 @serve_flags
 @model_flags
 def serve(**given: Any) -> None:
@@ -68,6 +72,7 @@ def serve(**given: Any) -> None:
             api.start_logs(flags.log_level)
 
         app = api.create_app(catalogue, access(flags), open_clerk(stack, flags, catalogue))
+        app.state.drain.seconds = flags.drain_timeout
         api.serve(app, listener, prepare, announce, *admit(app))
 
 

@@ -1,17 +1,35 @@
 """Which models `serve` offers, and how each is loaded."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from .options import size
+from .serve_limits import SECONDS, limits
+
 if TYPE_CHECKING:
     from runtime_host.chat import Catalogue, Model
+    from runtime_host.routing.budget import Allowance
 
+DRAFT_WORDS = "auto", "off", "lookup", "self"
 CATALOGUE_FLAGS: dict[str, dict[str, Any]] = {
+    "--memory": {
+        "type": size,
+        "show_default": "80% of the machine's",
+        "help": "The most that the loaded models may take together, such as 12GiB.",
+    },
+    "--idle-timeout": {
+        **SECONDS,
+        "show_default": "never for a named model, else 300",
+        "help": "Unload a model after this long with no request. 0 is never.",
+    },
+    "--named-only": {"is_flag": True, "help": "Do not also serve the models that have been pulled."},
     "--alias": {"metavar": "NAME[=MODEL]", "multiple": True, "help": "Also serve a model under this name."},
     "--lora": {"metavar": "[MODEL:]NAME=PATH", "multiple": True, "help": "Serve a PEFT adapter as the model NAME."},
     "--steering": {
@@ -29,38 +47,101 @@ CATALOGUE_FLAGS: dict[str, dict[str, Any]] = {
 
 
 def open_catalogue(stack: ExitStack, flags: SimpleNamespace) -> tuple["Catalogue", Callable[[], Awaitable[None]]]:
-    """Also returns what to await on the event loop before any request. `stack` ends the workers."""
-    from runtime_host.serving import Worker
-    from runtime_host.spec import Options
+    """Also returns what to await on the event loop before any request. `stack` ends the first workers."""
+    from runtime_host.routing import resolve
+    from runtime_host.routing.budget import Allowance
+    from runtime_host.routing.resolve import resolve_adapter
+    from runtime_host.serving.memory import Budget, estimate
 
     models, lock = list(dict.fromkeys(flags.models)), flags.lock
-    if lock and models[1:]:
+    if lock and len(models) != 1:
         raise click.UsageError("A lock is for one MODEL.")
     if lock and (flags.lora or flags.steering):
         raise click.UsageError("A lock is for the model as it is, without --lora or --steering.")
+    if not models and (flags.named_only or flags.alias or flags.lora or flags.steering):
+        raise click.UsageError("--named-only, --alias, --lora and --steering need a MODEL.")
     names = _names(models, flags.alias)
     adapters, profiles = _named("--lora", flags.lora, models), _named("--steering", flags.steering, models)
-    options = {name: value for name, value in vars(flags).items() if name in Options.__dataclass_fields__}
-    how = flags.backend, flags.draft
-    loaded: dict[str, Model] = {}
-    if lock:
-        from .locked import open_locked
+    every = Counter([*names, *(name for model in models for name in adapters[model])])
+    for name in (name for name, count in every.items() if count > 1):
+        raise click.UsageError(f"--lora {name}: that name is taken.")
 
-        loaded[models[0]] = open_locked(stack, models[0], lock, flags.node, *how, flags.chat_template, options)
-    workers = [stack.enter_context(closing(Worker(model, Options(**options), *how))) for model in models if not lock]
+    def weigh(model: str) -> int:
+        return estimate(model, flags.backend, flags.quantize)
+
+    budget, begin = Budget(flags.memory), _beginner(flags)
+    alone = len(models) == 1 and not flags.memory  # Its worker then starts before anything has been read.
+    first = {models[0]: Allowance()} if alone else budget.share_out({model: weigh(model) for model in models})
+    stacks = {model: stack.enter_context(ExitStack()) for model in first}
+    begun = {model: begin(model, stacks[model], allowance) for model, allowance in first.items()}
+    for source in (source for model in models for source in adapters[model].values()):
+        resolve_adapter(source)  # Nothing is downloaded later.
+    if not models and flags.draft not in DRAFT_WORDS:
+        resolve(flags.draft)
 
     from runtime_host import api, chat  # noqa: F401  (only now, so that the workers load meanwhile)
 
-    loaded |= {worker.model: chat.Model(worker, flags.chat_template) for worker in workers}
-    catalogue = chat.Catalogue({name: loaded[model] for name, model in names.items()})
+    def recipe(model: str) -> chat.Recipe:
+        return chat.Recipe(
+            model,
+            lambda stack, allowance: begin(model, stack, allowance)(),
+            [name for name in names if names[name] == model] or [model],
+            {name: chat.AdapterSource(source) for name, source in adapters.get(model, {}).items()},
+            {name: Path(file) for name, file in profiles.get(model, {}).items()},
+            partial(weigh, model),
+            first.get(model),
+            opened=(stacks[model], begun.pop(model)()) if model in begun else None,
+        )
+
+    particular = lock or flags.chat_template or flags.draft not in DRAFT_WORDS  # These suit no other model.
+    pulled = None if flags.named_only or (models and particular) else recipe
+    catalogue = chat.Catalogue([*map(recipe, models)], budget, limits(flags), flags.idle_timeout, pulled)
 
     async def prepare() -> None:
-        for name, model in loaded.items():
-            await model.worker.connect()
-            await catalogue.extend(model, adapters[name], {each: Path(file) for each, file in profiles[name].items()})
-            click.echo(f"{name}: {_summary(model)}", err=True)
+        await catalogue.start()
+        for name in models:
+            model = catalogue.residents[name].model
+            click.echo(f"{name}: {_summary(model) if model else 'loads on demand, when there is room'}", err=True)
+        if not models:
+            await catalogue.refresh()
+            count = sum(resident.offered for resident in catalogue.residents.values())
+            click.echo(f"Pulled models, which load on demand: {count}. `runtime-host pull MODEL` adds one.", err=True)
 
     return catalogue, prepare
+
+
+def _beginner(flags: SimpleNamespace) -> Callable[[str, ExitStack, "Allowance"], Callable[[], "Model"]]:
+    """A way to start a model's worker, which returns a way to wait for it. Every Worker of a server is made here."""
+    from runtime_host.serving import Worker
+    from runtime_host.spec import Options
+
+    given = {name: value for name, value in vars(flags).items() if name in Options.__dataclass_fields__}
+    if flags.lock:
+        from runtime_host.documents import read_lock
+
+        from .locked import open_locked
+
+        lock = read_lock(flags.lock)  # Once, since the receipts name it.
+
+    def begin(model: str, stack: ExitStack, allowance: "Allowance") -> Callable[[], "Model"]:
+        def start(options: Options, backend: str | None, draft: str) -> Worker:
+            worker = Worker(model, options, backend, draft, limits(flags), allowance=allowance)
+            return stack.enter_context(closing(worker))
+
+        if flags.lock:
+            how = flags.node, flags.backend, flags.draft, flags.chat_template, given
+            locked = open_locked(start, lock, flags.lock, *how)
+            return lambda: locked
+        worker = start(Options(**given), flags.backend, flags.draft)
+
+        def finish() -> "Model":
+            from runtime_host.chat import Model
+
+            return Model(worker, flags.chat_template)
+
+        return finish
+
+    return begin
 
 
 def _names(models: Sequence[str], aliases: Sequence[str]) -> dict[str, str]:

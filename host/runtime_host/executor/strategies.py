@@ -36,7 +36,7 @@ def load_strategy(device: Device, model: Model, info: EngineInfo, strategy: Stra
             matrices += [matrix for op in ops if isinstance(op, Experts) for matrix in (op.gate, op.up, op.down)]
             weights = sum(math.prod(matrix.shape) for matrix in set(matrices))
             large = not shrinks("q8_0", precision)  # Below that, a draft costs nearly as much as a step.
-            pays = "q4_0" in device.formats and large and weights <= MOST_AUTO_WEIGHTS
+            pays = "q4_0" in device.formats and large and weights <= min(MOST_AUTO_WEIGHTS, device.free_bytes())
             return load_strategy(device, model, info, Strategy("self_draft" if pays else "prompt_lookup"))
         case Strategy("prompt_lookup", None):
             return Speculator(strategy.name)

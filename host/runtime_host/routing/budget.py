@@ -1,6 +1,8 @@
 """Whether a model fits in memory."""
 
+import glob
 import os
+import re
 from typing import Literal, NamedTuple
 
 from runtime_host.spec import Artifact, Device, Graph, KVSpace, LoadError, Weight, pages_for
@@ -30,19 +32,52 @@ class Budget(NamedTuple):
         return f"It needs {self.least:,} MiB, {self.recommended:,} are recommended, and {self.usable:,} can be used."
 
 
+class Allowance(NamedTuple):
+    """What a host that has other models grants to one."""
+
+    most: int | None = None
+    """Bytes, for its weights and pools together."""
+    pool_share: float = 1
+    """The most that a pool of the default size takes of what the weights leave."""
+
+
+class Footprint(NamedTuple):
+    """What a model has taken, in bytes."""
+
+    weights: int = 0
+    pools: int = 0
+    accelerator_free: int | None = None
+    """What it found free, if it runs on one."""
+
+
+def file_bytes(artifact: Artifact) -> int:
+    """Of the weights."""
+    path = artifact.path
+    if path.is_dir():
+        files = [*path.glob("model*.safetensors")] or [*path.iterdir()]
+    else:
+        stem, several = re.subn(r"-\d{5}-of-", "-*-of-", glob.escape(path.name))
+        files = [*path.parent.glob(stem)] if several else [path]
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def weights_of(graph: Graph) -> set[Weight]:
+    return {each for op in graph.ops for each in vars(op).values() if isinstance(each, Weight)}
+
+
 def declared(least: int, recommended: int) -> Budget:
     return Budget(least, recommended, _usable(DECLARED_HEADROOM_MB))
 
 
 def of_files(artifact: Artifact) -> Budget:
     """For an Engine, whose state the host cannot size."""
-    size = sum(file.stat().st_size for file in (artifact.path, *artifact.path.glob("*")) if file.is_file())
+    size = file_bytes(artifact)
     return Budget(_mebibytes(size), _mebibytes(size), _usable(IMPLIED_HEADROOM_MB))
 
 
 def of_graph(graph: Graph, device: Device, context: int | None, accelerated: bool) -> Budget:
     """The weights in the formats that they will run in, and keys and values for one request."""
-    weights = sum(weight.size for weight in {x for op in graph.ops for x in vars(op).values() if isinstance(x, Weight)})
+    weights = sum(weight.size for weight in weights_of(graph))
     tokens = context or DEFAULT_CONTEXT
     pages = {
         space: pages_for(space.window or tokens) if isinstance(space, KVSpace) else 1 for space in spaces_of(graph)

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from runtime_host.spec import Artifact, LoadError
@@ -41,6 +42,17 @@ NEEDED = [
 ]
 """All that is ever downloaded: no code, no pickles, and no second copy of the weights."""
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
+_offline = ContextVar("offline", default=False)
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Within it, what is not on this machine is a LoadError, and the hub is never asked."""
+    outer = _offline.set(True)
+    try:
+        yield
+    finally:
+        _offline.reset(outer)
 
 
 def resolve(model: str, update: bool = False) -> Artifact:
@@ -111,7 +123,7 @@ def _fetch(model: str, update: bool) -> Path:
         folder = download(model, NEEDED)
         if _has_weights(folder):
             return folder
-        if models := _gguf_models(list_repo_files(model)):
+        if models := gguf_models(list_repo_files(model)):
             raise LoadError(f"{model} holds GGUF files. Choose one as {model}:QUANT, from {', '.join(models)}.")
     raise LoadError(f"{model} has no safetensors weights. Pickled weights are never loaded.")
 
@@ -122,12 +134,12 @@ def _fetch_gguf(repository: str, label: str, update: bool) -> Path:
 
     with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
         folder = Path(snapshot_download(repository, allow_patterns=[], local_files_only=True))
-        models = _gguf_models(file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf") if file.exists())
-        if not update and len(names := _labelled(models, label)) == 1:
+        models = gguf_models(file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf") if file.exists())
+        if not update and len(names := labelled(models, label)) == 1:
             return folder / models[names[0]][0]
     with _downloading(repository) as download:
-        models = _gguf_models(list_repo_files(repository))
-        if len(names := _labelled(models, label)) != 1:
+        models = gguf_models(list_repo_files(repository))
+        if len(names := labelled(models, label)) != 1:
             listed = ", ".join(names or models) or "none"
             raise LoadError(
                 f"{repository} has {'several' if names else 'no'} GGUF models named {label}. It has: {listed}."
@@ -136,7 +148,7 @@ def _fetch_gguf(repository: str, label: str, update: bool) -> Path:
         return download(repository, list(map(glob.escape, parts))) / parts[0]
 
 
-def _gguf_models(files: Iterable[str]) -> dict[str, list[str]]:
+def gguf_models(files: Iterable[str]) -> dict[str, list[str]]:
     """The parts of each model that has them all, by its name without the suffix."""
     parts: dict[tuple[str, int], list[str]] = {}
     for file in sorted(files):
@@ -145,7 +157,7 @@ def _gguf_models(files: Iterable[str]) -> dict[str, list[str]]:
     return {name: found for (name, count), found in parts.items() if len(found) == count}
 
 
-def _labelled(names: Iterable[str], label: str) -> list[str]:
+def labelled(names: Iterable[str], label: str) -> list[str]:
     """Q4_K is not Q4_K_M, and F16 is not BF16. A whole name counts before the end of another."""
     label = PART.sub("", label).lower()
     ending = [name for name in names if re.search(rf"(^|[-_./]){re.escape(label)}$", name.lower())]
@@ -154,6 +166,9 @@ def _labelled(names: Iterable[str], label: str) -> list[str]:
 
 @contextmanager
 def _downloading(model: str) -> Iterator[Callable[[str, list[str]], Path]]:
+    if _offline.get():
+        raise LoadError(f"{model} is not on this machine, and a request never starts a download. Pull it first.")
+
     from huggingface_hub import errors
 
     from .download import download

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakSet
 
 from runtime_host.executor import open_engine
 from runtime_host.spec import (
@@ -23,6 +24,8 @@ from runtime_host.spec import (
     StateSpace,
     Strategy,
     Target,
+    Weight,
+    habits_of,
 )
 from runtime_host.verify.gate import Gate, Unverified
 from runtime_host.verify.process import Site, rehearse
@@ -30,7 +33,7 @@ from runtime_host.verify.records import OPAQUE, Check, Record
 from runtime_host.verify.signatures import spaces_of
 
 from . import budget
-from .budget import Budget
+from .budget import Allowance, Budget, Footprint
 from .choice import Objection, by_name, refusal, screen, subject
 from .engines import certify, check_engine
 from .plugins import Listing, explain
@@ -68,9 +71,12 @@ class Router:
     strategy: Strategy | None = None
     spare: bool = False
     """Whether to do without the strategy's draft model if it cannot run."""
+    allowance: Allowance = Allowance()  # noqa: RUF009
     dry: bool = False
     """Verify, but load no weights."""
     objections: list[Objection] = field(default_factory=list)
+    footprint: Footprint = Footprint()  # noqa: RUF009
+    """Of the Engine that was opened last."""
 
     def open(self, listings: Sequence[Listing]) -> Route:
         """Raises LoadError. A fault of the model or the options is no backend's, so it is not routed around."""
@@ -120,6 +126,7 @@ class Router:
             stack.callback(engine.close)
             certificate = self._drafting(engine)
             stack.pop_all()
+        self.footprint = device.footprint
         return engine, certificate, device.budgets[0]
 
     def _try(self, listing: Listing, insist: bool) -> Route | None:
@@ -161,7 +168,9 @@ class Router:
             engine.close()
             raise LoadError(f"{backend.name} must list its Device in `targets`, so that it can be verified.")
         check_engine(engine, backend.name)
-        record = opaque_record(backend.name, engine.describe().arithmetic_id)
+        info = engine.describe()
+        record = opaque_record(backend.name, info.arithmetic_id)
+        self.footprint = Footprint(budget.file_bytes(self.artifact), info.pages * info.page_bytes)
         return Route(backend.name, None, memory, record, engine, self._drafting(engine), _warning(memory))
 
     def _drafting(self, engine: Engine) -> Certificate | None:
@@ -189,14 +198,25 @@ class Router:
 
 
 class _Weighed:
-    """Sees that the first Graph's state can be kept, and that it fits, before it is verified or loaded."""
+    """Sees that the first Graph's state can be kept, and that it fits, before it is verified or loaded.
+
+    It counts all that is loaded, and shows the Engine no more memory than its allowance.
+    """
 
     def __init__(self, gate: Gate, router: Router, accelerated: bool) -> None:
         self._gate, self._router, self._accelerated = gate, router, accelerated
         self.budgets: list[Budget] = []
+        self.footprint = Footprint(accelerator_free=gate.free_bytes() if accelerated else None)
+        habits = habits_of(cast(Device, gate))
+        self.habits = habits._replace(pool_share=min(habits.pool_share, router.allowance.pool_share))
+        self._counted: WeakSet[Weight] = WeakSet()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._gate, name)
+
+    def free_bytes(self) -> int:
+        free, most = self._gate.free_bytes(), self._router.allowance.most
+        return free if most is None else max(0, min(free, most - self.footprint.weights - self.footprint.pools))
 
     def compile(self, graph: Graph, most_rows: int, most_picks: int) -> Program:
         router = self._router
@@ -210,12 +230,19 @@ class _Weighed:
                 ) from error
             implied = budget.of_graph(graph, cast(Device, self._gate), router.options.context, self._accelerated)
             self.budgets.append(router.weigh(implied))
+        new = [weight for weight in budget.weights_of(graph) if weight not in self._counted]
+        self._counted.update(new)
+        self.footprint = self.footprint._replace(weights=self.footprint.weights + sum(each.size for each in new))
+        most, size = router.allowance.most, self.footprint.weights
+        if most is not None and size > most and not self.footprint.pools:
+            raise LoadError(f"The weights take {size >> 20:,} MiB, and --memory leaves {most >> 20:,} for them.")
         if not router.dry:
             return self._gate.compile(graph, most_rows, most_picks)
         self._gate.verify([graph])
         return lambda batch: Result({})
 
     def allocate(self, space: StateSpace, pages: int) -> None:
+        self.footprint = self.footprint._replace(pools=self.footprint.pools + pages * self._gate.page_bytes(space))
         if not self._router.dry:
             self._gate.allocate(space, pages)
 

@@ -43,7 +43,8 @@ def main(host: Host) -> None:
     with closing(engine), closing(tier) if tier else nullcontext():
         gc.freeze()
         record = route.record.model_dump(exclude={"checks"})
-        host.send(Loaded(route.backend, engine.describe(), certificate.name if certificate else None, texts, record))
+        strategy = certificate.name if certificate else None
+        host.send(Loaded(route.backend, engine.describe(), strategy, texts, record, router.footprint))
         run(engine, Scheduler(engine, certificate.slot if certificate else None, tier), tier, host)
 
 

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from runtime_host.routing.budget import Allowance, Footprint
 from runtime_host.scheduler import Errand, Job
 from runtime_host.spec import Artifact, EngineInfo, HostError, Memory, Options, Strategy
 
@@ -39,6 +40,7 @@ class Load(NamedTuple):
     bundle: "Bundle | None"
     strategy: Strategy | None
     spare: bool
+    allowance: Allowance
 
 
 class Loaded(NamedTuple):
@@ -48,6 +50,7 @@ class Loaded(NamedTuple):
     text_files: Mapping[str, bytes]
     record: Mapping[str, object]
     """The verification record without its checks, which other models add to."""
+    footprint: Footprint
 
 
 class Submit(NamedTuple):

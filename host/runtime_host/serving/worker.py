@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
+from runtime_host.routing.budget import Allowance
 from runtime_host.routing.bundles import select
 from runtime_host.scheduler import Errand, Job
 from runtime_host.spec import HostError, LoadError, Memory, Options
@@ -58,6 +59,7 @@ class Worker:
         draft: str = "auto",
         limits: Limits = Limits(),  # noqa: B008
         link: Callable[[Options], Link] = Process,
+        allowance: Allowance = Allowance(),  # noqa: B008
     ) -> None:
         self.model, self.options, self.limits = model, options, limits
         self.failure: str | None = None
@@ -80,7 +82,7 @@ class Worker:
             """The worker reads no file of the model before this."""
             for notice in selection.notices:
                 log.warning("%s: %s", model, notice)
-            self._load = Load(self.artifact, options, backend, self.bundle, *selection.drafting(draft))
+            self._load = Load(self.artifact, options, backend, self.bundle, *selection.drafting(draft), allowance)
             self._link.load(self._load)
         except BaseException:
             self.close()
