@@ -6,55 +6,21 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import psutil
 import pytest
 
 from runtime_host.serving import Limits, Unavailable
-from support.adapters import save_adapter
-from support.chat_models import chat_model
 from support.scripted import journal, script
-from support.servers import command, eventually, serving
-from support.text_models import TEMPLATE, save_text_model, spell, user
+from support.servers import eventually, serving
+from support.streams import CHATS, listen, varied_model, whole
+from support.text_models import save_text_model, spell
 from support.workers import connected, scripted_plugin  # noqa: F401
-
-KINDS = [
-    {},
-    {"temperature": 0},
-    {"model": "tuned"},
-    {"steering": "calm"},
-    {"frequency_penalty": 0.5, "repetition_penalty": 1.2},
-    {"guided_regex": "([a-z]{1,5} ){900}", "ignore_eos": False},
-    {"model": "tuned", "guided_regex": "([0-9]{2},){900}", "ignore_eos": False},
-    {"logprobs": True, "top_logprobs": 2},
-]
-CHATS = [
-    {"model": "base", "messages": user(f"the cat {seed}"), "seed": seed, "max_tokens": 600, "ignore_eos": True} | kind
-    for seed, kind in enumerate(KINDS * 2)
-]
-
-
-def listen(server, body, heard):
-    with closing(server.send("/v1/chat/completions", body | {"stream": True})) as connection:
-        for line in connection.getresponse():
-            if line.startswith(b"data: {"):
-                heard.append(json.loads(line[6:]))
-
-
-def whole(chunks):
-    choices = [choice for chunk in chunks for choice in chunk["choices"]]
-    logprobs = [each for choice in choices for each in (choice.get("logprobs") or {}).get("content") or []]
-    return "".join(each["delta"].get("content") or "" for each in choices), logprobs, choices[-1]["finish_reason"]
 
 
 def test_sixteen_streams_are_the_same_after_kill_9(tmp_path):
-    base, profile = chat_model(tmp_path / "base", "llama"), tmp_path / "profile.json"
-    (base / "chat_template.jinja").write_text(TEMPLATE)
-    assert command("calibrate", base, "--backend", "cpu_amx", "--steer", "0:3:2", "-o", profile).returncode == 0
-    variants = "--lora", f"tuned={save_adapter(tmp_path / 'lora', base)}", "--steering", f"calm={profile}"
     calm, struck = [[] for _ in CHATS], [[] for _ in CHATS]
-    with serving(base, "--backend", "cpu_amx", "--alias", "base", *variants) as server, ThreadPoolExecutor(16) as pool:
+    with serving(*varied_model(tmp_path)) as server, ThreadPoolExecutor(16) as pool:
         list(pool.map(listen, [server] * 16, CHATS, calm))
         [worker] = psutil.Process(server.process.pid).children()
         worker.suspend()

@@ -2,7 +2,7 @@
 
 A request's script travels as its `cache_salt`; see `script`. Its model's config.json may set "capabilities", the
 "reply" to a request with no script, and "on_open" to "hang", "die" or "raise". Grammars are really compiled,
-but a script is said whatever they allow.
+but a script is said whatever they allow. With a file named "drifting", each process has its own arithmetic id.
 """
 
 import dataclasses
@@ -106,6 +106,7 @@ class ScriptedEngine:
         self.folder, self.options, self.lanes = folder, options, {}
         self.grammars, self.handles = set(), count(1)
         self.config = json.loads((folder / "config.json").read_bytes())
+        self.arithmetic = f"scripted/{os.getpid()}" if (folder / "drifting").exists() else "scripted"
         pools = {name: value for name, value in os.environ.items() if name.endswith(("_THREADS", "_POLICY"))}
         self.note("open", pid=os.getpid(), options=vars(options), pools=pools, modules=list(sys.modules))
 
@@ -116,7 +117,7 @@ class ScriptedEngine:
     @hookimpl
     def describe(self):
         return EngineInfo(
-            arithmetic_id="scripted",
+            arithmetic_id=self.arithmetic,
             capabilities=CAPABILITIES | self.config.get("capabilities", {}),
             vocabulary=self.config["vocab_size"],
             context=self.options.context or 512,

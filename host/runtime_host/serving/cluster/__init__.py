@@ -1,0 +1,1 @@
+"""A model's replicas on Ray Serve, behind one Worker. It needs the extra "ray"."""
