@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import ray
 from ray import serve
-from ray._common.network_utils import build_address
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica as serve_replica
 from ray.util.placement_group import PlacementGroup
@@ -59,7 +58,7 @@ def join(address: str, replicas: int, models: int, threads: int | None, gpus: fl
         raise LoadError(f"Cannot join the Ray cluster at {address}: {_gist(error)}") from error
     finally:
         signal.signal(signal.SIGTERM, handler)
-    nodes, wanted = [node["Resources"] for node in ray.nodes() if node["Alive"]], replicas * models  # type: ignore[no-untyped-call]
+    nodes, wanted = [node["Resources"] for node in ray.nodes() if node["Alive"]], replicas * models
 
     def room(cpus: int) -> float:
         return sum(min(node.get("CPU", 0) // cpus, node.get("GPU", 0) // gpus if gpus else math.inf) for node in nodes)
@@ -99,7 +98,7 @@ class Replica:
         self._token = token
         self._relays: dict[int, Relay] = {}
         # Serve is about to open a port for calls on every interface, even in a cluster that is on loopback.
-        own = build_address(ray.util.get_node_ip_address(), 0)
+        own = f"[{ip}]:0" if ":" in (ip := ray.util.get_node_ip_address()) else f"{ip}:0"
         vars(serve_replica)["add_port_to_grpc_server"] = lambda server, _: add_port_to_grpc_server(server, own)
 
     async def attend(self, session: int, order: Order) -> AsyncIterator[News]:
