@@ -115,7 +115,7 @@ def test_the_bits_depend_on_neither_the_batch_nor_the_threads(tmp_path, recipe, 
 
 @pytest.mark.parametrize(("quantize", "least"), [(None, 0.9999), ("q8_0", 0.999)])
 def test_minilm(quantize, least):
-    folder, texts = resolve(MINILM).path, mixed_texts(12, 150)
+    folder, texts = resolve(MINILM).path, [*mixed_texts(8, 150), *mixed_texts(24, 3), "= = History = ="]
     wanted = SentenceTransformer(str(folder), device="cpu").encode(texts, batch_size=1)
     assert (embedded(folder, texts, CpuDevice(2), quantize=quantize) * wanted).sum(1).min() > least
 

@@ -1,6 +1,6 @@
 """Each op beyond the core against torch: its lowering on the reference, and its kernel where a Device has one."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import get_args
 
 import numpy as np
@@ -43,6 +43,11 @@ def test_layer_norm(device, biased):
     vectors = weight("scale", scale), weight("bias", bias) if biased else None
     actual = evaluate(device, lambda x: spec.LayerNorm(x, *vectors, 0.01), x)
     assert_close(actual, functional.layer_norm(x, [50], scale, bias, 0.01))
+
+
+def test_hadamard(device):
+    x, matrix = torch.randn(5, 3, 32), reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 5)
+    assert_close(evaluate(device, spec.Hadamard, x.flatten(1)), x @ matrix / 32**0.5)
 
 
 def nonlinearity(function):

@@ -35,7 +35,7 @@ from runtime_host.spec import (
 
 from .errands import ErrandEngine
 from .identity import host_digest
-from .lowering import compile_graph, lower, rewrite, substitute
+from .lowering import compile_graph, lower, rewrite, run_precision, spread_outliers, substitute
 
 POOLINGS: Mapping[Mode, Callable[[Floats, int], NDArray[Any]]] = {
     "cls": lambda rows, start: rows[0],
@@ -78,7 +78,8 @@ class Embedder(ErrandEngine[_Work]):
             raise LoadError("--kv-tokens is not for a model that embeds or reranks, which keeps nothing.")
         habits, model = habits_of(device), _with_kv(model, options)
         rows, lanes = 2 * habits.tick_rows, options.max_lanes or (2 if model.causal else 4) * habits.lanes
-        body = lower(model.body, device, options.quantize)
+        precision = run_precision(model.precision, options.quantize)
+        body = lower(spread_outliers(model.body) if options.quantize else model.body, device, options.quantize)
         self._whole_rows = rows if model.causal else max(rows, model.context)
         """The most in a passage that runs in one step."""
         self._body = compile_graph(body, device, self._whole_rows, self._whole_rows)
@@ -87,7 +88,7 @@ class Embedder(ErrandEngine[_Work]):
         self._long: _Long | None = None
         self._whole_pages = pages_for(self._whole_rows) + lanes
         context = self._allocate(device, lanes, options)
-        precision, kv = options.quantize or model.precision, {s.format for s in model.spaces if isinstance(s, KVSpace)}
+        kv = {space.format for space in model.spaces if isinstance(space, KVSpace)}
         job, other = ("rerank", "embeddings") if model.scores else ("embeddings", "rerank")
         refusal = f"This model is only for /v1/{job}."
         info = EngineInfo(

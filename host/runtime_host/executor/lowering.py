@@ -5,6 +5,8 @@ from dataclasses import fields, replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
 from runtime_host.models import Model
 from runtime_host.spec import (
     BLOCK,
@@ -15,13 +17,18 @@ from runtime_host.spec import (
     Device,
     Embed,
     Experts,
+    Floats,
     Format,
     Graph,
+    Hadamard,
     KVSpace,
+    LayerNorm,
     Linear,
+    LoadError,
     Op,
     Program,
     Result,
+    RMSNorm,
     Route,
     Sample,
     Scan,
@@ -85,6 +92,43 @@ def lower(graph: Graph, device: Device, quantize: Format | None = None) -> Graph
 def shrinks(format: Format, to: Format) -> bool:
     """Rounding to a format that is no smaller would only add error."""
     return BLOCKS[to].bytes / BLOCKS[to].values < BLOCKS[format].bytes / BLOCKS[format].values
+
+
+def run_precision(published: Format, quantize: Format | None) -> Format:
+    if quantize and quantize != published and not shrinks(published, quantize):
+        raise LoadError(f"The model is already in {published}, which --quantize {quantize} cannot shrink.")
+    return quantize or published
+
+
+def spread_outliers(graph: Graph) -> Graph:
+    """The same Graph, with less to lose by quantising.
+
+    A few columns of a norm's result can be 50 times the rest, and then take all of an 8-bit block's range. So its
+    products have both operands rotated, which leaves their results as they were.
+    """
+    spread = cache(Hadamard)
+
+    def change(op: Op) -> Op:
+        if not (isinstance(op, Linear) and isinstance(op.x, LayerNorm | RMSNorm)):
+            return op
+        suits = op.weight.format in FLOAT_TYPES and op.x.width % BLOCK == 0
+        return Linear(spread(op.x), _rotated(op.weight)) if suits else op
+
+    return rewrite(graph, change)
+
+
+def _rotated(weight: Weight) -> Weight:
+    """`Hadamard` of each row. BLAS is left out, since its sums differ between machines."""
+
+    def read() -> Floats:
+        values = weight.floats()
+        for apart in (1 << n for n in range(BLOCK.bit_length() - 1)):
+            low, high = values.reshape(-1, 2, apart).swapaxes(0, 1)
+            values = np.stack([low + high, low - high], 1)
+        return values.reshape(weight.shape) * np.float32(BLOCK**-0.5)
+
+    source = weight.identity
+    return replace(weight, format="f32", read=read, identity=(lambda: f"{source()} rotated") if source else None)
 
 
 def with_spaces(model: Model, prefix: str = "", **changes: Any) -> Model:

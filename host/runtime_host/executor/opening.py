@@ -16,7 +16,6 @@ from runtime_host.spec import (
     EngineInfo,
     Graph,
     KVSpace,
-    LoadError,
     Options,
     habits_of,
 )
@@ -24,7 +23,7 @@ from runtime_host.spec import (
 from .embedder import Embedder
 from .engine import Executor
 from .identity import graph_digest, host_digest
-from .lowering import lower, shrinks, with_spaces
+from .lowering import lower, run_precision, with_spaces
 from .programs import Programs
 from .sight import Sight
 from .sizing import divide
@@ -55,10 +54,7 @@ def open_engine(device: Device, artifact: Artifact, options: Options) -> Engine:
 
 def _open(device: Device, artifact: Artifact, options: Options) -> Executor:
     model = load_model(artifact.path, options.context)
-    if options.quantize and options.quantize != model.precision and not shrinks(model.precision, options.quantize):
-        raise LoadError(
-            f"The model is already in {model.precision}, which --quantize {options.quantize} cannot shrink."
-        )
+    precision = run_precision(model.precision, options.quantize)
     if options.kv_cache:
         model = with_spaces(model, format=options.kv_cache)
     lanes = options.max_lanes or habits_of(device).lanes
@@ -73,7 +69,6 @@ def _open(device: Device, artifact: Artifact, options: Options) -> Executor:
     for space, size in sizes.items():
         device.allocate(space, size)
     spaces = Spaces(device, sizes, pages, lanes + SPARE_SEQUENCES)
-    precision = options.quantize or model.precision
     kv = "+".join(sorted({space.format for space in model.spaces if isinstance(space, KVSpace)}))
     info = EngineInfo(
         arithmetic_id=f"{device.arithmetic_id}/{host_digest()}/{precision}/kv-{kv}",

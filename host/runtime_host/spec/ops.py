@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from .core import Embed, Map, Op, Reduce, Take, op
-from .weights import Floats, Weight
+from .weights import BLOCK, Floats, Weight
 
 Nonlinearity = Literal["silu", "sigmoid", "softplus", "tanh", "gelu", "gelu_tanh"]
 
@@ -67,6 +67,23 @@ class LayerNorm(Op):
         mean = Reduce("add", self.x, self.width) / self.width
         scaled = RMSNorm(self.x - repeat(mean, self.width), self.weight, self.epsilon)
         return scaled if self.bias is None else scaled + self.bias
+
+
+@op
+class Hadamard(Op):
+    """The orthonormal Walsh-Hadamard transform of each run of 32 columns, which spreads an outlier over its run."""
+
+    x: Op
+
+    def measure(self) -> int:
+        self.require(self.x.width % BLOCK == 0, f"{BLOCK} does not divide {self.x.width}")
+        return self.x.width
+
+    def lower(self) -> Op:
+        x, column = self.x, np.arange(self.width, dtype=np.int32)
+        for apart in (1 << n for n in range(BLOCK.bit_length() - 1)):
+            x = x * Weight.of("hadamard.sign", np.where(column & apart, -1, 1)) + Take((x,), column ^ apart)
+        return x * BLOCK**-0.5
 
 
 @op

@@ -29,6 +29,7 @@ def _rows() -> Graph:
     angles = spec.Angles(Weight.of("frequencies", 0.3 ** np.arange(10)), 1.1, 1024)
     y = spec.Rope(x, angles, 24)
     outputs: dict[str, Op] = {"largest": spec.Reduce("max", y, 9), "less": Map("less", (x, y)) * (x - y)}
+    outputs["spread"] = spec.Hadamard(spec.columns(x, 3, 64))
     for function in get_args(get_type_hints(spec.Activation)["function"]):
         outputs[function] = spec.Activation(function, x * 3.0) + spec.Gated(function, y * 3.0, x)
     return Graph(outputs)

@@ -253,6 +253,10 @@ class Builder:
         self._by_row(op, row_kernels.Standardise(op.width, op.epsilon), self._new(op), self._at(op.x), *vectors)
 
     @_add.register
+    def _(self, op: spec.Hadamard) -> None:
+        self._by_row(op, Elementwise("hadamard", 1), self._new(op), op.width, self._at(op.x))
+
+    @_add.register
     def _(self, op: spec.Angles) -> None:
         kernel = row_kernels.Turns(op.width // 2, op.amplitude)
         frequencies = self._shop.matrices.vector(op.frequencies, kernel.half)

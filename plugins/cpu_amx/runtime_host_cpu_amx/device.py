@@ -11,6 +11,7 @@ from runtime_host.spec import (
     Gated,
     GatedDelta,
     Graph,
+    Hadamard,
     LayerNorm,
     Op,
     Program,
@@ -33,7 +34,8 @@ from .workshop import Workshop
 class CpuDevice:
     exact: Capability = True
     ops: frozenset[type[Op]] = frozenset(
-        {RMSNorm, LayerNorm, Angles, Rope, Activation, Gated, CausalConv, GatedDelta, Route, Experts, Adapt, Sample}
+        {RMSNorm, LayerNorm, Hadamard, Angles, Rope, Activation, Gated}
+        | {CausalConv, GatedDelta, Route, Experts, Adapt, Sample}
     )
     formats: frozenset[Format] = frozenset({"f32", "f16", "bf16", *SCHEMES})
 

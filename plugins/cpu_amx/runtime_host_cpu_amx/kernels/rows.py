@@ -18,6 +18,7 @@ from runtime_host.spec import BLOCK, ERFC_SCALE, ERFC_TERMS, GELU_TANH, Ints
 from ..jit.code import Code, Word
 from ..jit.maths import LOG2_E, cos_sin, exp, exp2, exp2_falling, log, polynomial
 from ..jit.values import F32, F64, I32, I64, Number, Value
+from .codes import rotated
 
 
 class Rows(NamedTuple):
@@ -43,6 +44,7 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "exp": exp,
     "log": log,
     "sqrt": lambda k, a: k.overloaded("sqrt", a),
+    "hadamard": lambda k, a: rotated(k, a, ([1.0] * BLOCK, [BLOCK**-0.5] * BLOCK)),
 }
 
 
