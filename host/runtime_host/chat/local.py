@@ -1,7 +1,7 @@
 """`runtime_host.load`: the server's own path, behind blocking calls."""
 
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from operator import index
 from os import PathLike, fspath
@@ -15,6 +15,7 @@ from runtime_host.serving import Unavailable, Worker
 from runtime_host.spec import Floats, Options
 
 from .checked import RequestError
+from .embeddings import EmbeddingRequest, Rank, RerankRequest, embed, rerank
 from .events import Choice, Reply, Usage
 from .model import Model
 from .probes import output_norms
@@ -57,6 +58,20 @@ class LocalModel:
 
     def stream_complete(self, prompt: Prompts, **settings: Any) -> Generator[Choice, None, Usage]:
         return self._pieces({"prompt": prompt, **settings})
+
+    def embed(self, texts: str | Iterable[str] | Iterable[list[int]], **settings: Any) -> Floats:
+        """A vector for one text, or a row for each of several. Settings are the fields of EmbeddingRequest."""
+        inputs = [texts] if isinstance(texts, str) else list(texts)
+        if not inputs and self.info.vectors:
+            return np.empty((0, settings.get("dimensions") or self.info.vectors.dimensions), np.float32)
+        rows: Floats = self._result(embed, EmbeddingRequest.parse(settings | {"input": inputs}))
+        return rows[0] if isinstance(texts, str) else rows
+
+    def rerank(self, query: str, documents: Iterable[str], **settings: Any) -> list[Rank]:
+        """Each document's index and score, the best first. Settings are the fields of RerankRequest."""
+        asked = {"query": query, "documents": documents if isinstance(documents, str) else list(documents)}
+        ranks: list[Rank] = self._result(rerank, RerankRequest.parse(settings | asked))
+        return ranks
 
     def transcribe(
         self,
@@ -102,6 +117,15 @@ class LocalModel:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _result(self, work: Callable[..., Awaitable[tuple[Any, int]]], request: object) -> Any:
+        """An interrupt cancels the work."""
+        with self._while_open():
+            future = self._portal.start_task_soon(work, self._model, request)
+            try:
+                return future.result()[0]
+            finally:
+                future.cancel()
 
     def _whole(self, fields: Mapping[str, Any]) -> Reply:
         with self._started(fields) as stream:

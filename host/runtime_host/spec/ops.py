@@ -83,7 +83,7 @@ class Hadamard(Op):
         x, column = self.x, np.arange(self.width, dtype=np.int32)
         for apart in (1 << n for n in range(BLOCK.bit_length() - 1)):
             x = x * Weight.of("hadamard.sign", np.where(column & apart, -1, 1)) + Take((x,), column ^ apart)
-        return x * BLOCK**-0.5
+        return x * (1 / math.sqrt(BLOCK))
 
 
 @op

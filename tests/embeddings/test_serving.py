@@ -1,0 +1,151 @@
+"""The routes, through OpenAI's client and on the wire, and the same from Python."""
+
+import base64
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+import runtime_host
+from runtime_host.chat import RequestError
+from runtime_host.routing import resolve
+from runtime_host.routing.resolve import _has_settings
+from support.embedders import MINILM, RERANKER, mixed_texts, save_embedder, write
+from support.openapi import needs_specification, problems
+from support.servers import serving
+
+TEXTS, LONG = mixed_texts(64, 40), "tea and rockets " * 300
+QUERY = "What is tea?"
+DOCUMENTS = ["The rocket left at dawn.", "Tea is a drink made from leaves.", "", "Tea is grown on hills."]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving(MINILM, RERANKER, "--backend", "cpu_amx") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return SentenceTransformer(str(resolve(MINILM).path), device="cpu")
+
+
+def vectors(server, inputs, **fields):
+    reply = server.client.embeddings.create(model=MINILM, input=inputs, extra_body=fields)
+    assert [each.index for each in reply.data] == [*range(len(reply.data))]
+    return np.array([each.embedding for each in reply.data], np.float32)
+
+
+def ranked(server, query=QUERY, documents=DOCUMENTS, **fields):
+    status, reply = server.call("/v1/rerank", {"model": RERANKER, "query": query, "documents": documents, **fields})
+    assert status == 200, reply
+    return reply["results"]
+
+
+def test_a_vector_is_the_same_alone_in_a_batch_and_among_other_requests(server, oracle):
+    together = vectors(server, TEXTS)
+    np.testing.assert_allclose(together[::4], oracle.encode(TEXTS[::4]), atol=1e-5)
+    with ThreadPoolExecutor(8) as pool:
+        assert (np.concatenate([*pool.map(lambda text: vectors(server, text), TEXTS[::3])]) == together[::3]).all()
+
+
+def test_base64_is_the_floats_in_little_endian(server):
+    body = {"model": MINILM, "input": "tea"}
+    plain, coded = (server.call("/v1/embeddings", body | {"encoding_format": each})[1] for each in (None, "base64"))
+    floats = np.frombuffer(base64.b64decode(coded["data"][0]["embedding"]), "<f4")
+    assert floats.tolist() == plain["data"][0]["embedding"] and len(floats) == 384
+    assert plain["usage"] == {"prompt_tokens": 3, "total_tokens": 3}
+
+
+@needs_specification
+def test_the_reply_matches_the_specification(server):
+    assert problems("CreateEmbeddingResponse", server.call("/v1/embeddings", {"model": MINILM, "input": "a"})[1]) == []
+
+
+def test_dimensions_and_token_ids(server, oracle):
+    wanted = oracle.encode(TEXTS[:3], truncate_dim=48, normalize_embeddings=True)
+    np.testing.assert_allclose(vectors(server, TEXTS[:3], dimensions=48), wanted, atol=1e-5)
+    ids = oracle.tokenizer(TEXTS[:3])["input_ids"]
+    assert (vectors(server, ids) == vectors(server, TEXTS[:3])).all()
+    assert (vectors(server, ids[0]) == vectors(server, TEXTS[0])).all()
+
+
+def test_a_long_text_is_cut_only_on_request(server, oracle):
+    np.testing.assert_allclose(vectors(server, [LONG * 100, ""], truncate=True), oracle.encode([LONG, ""]), atol=1e-5)
+    assert (vectors(server, LONG, truncate_prompt_tokens=4) == vectors(server, "tea and")).all()
+
+
+def test_reranking(server):
+    oracle = CrossEncoder(str(resolve(RERANKER).path), device="cpu")
+    results, wanted = ranked(server), oracle.rank(QUERY, DOCUMENTS)
+    assert [each["index"] for each in results] == [each["corpus_id"] for each in wanted]
+    assert [each["relevance_score"] for each in results] == pytest.approx([each["score"] for each in wanted], abs=1e-3)
+    best = ranked(server, documents=[{"text": text} for text in DOCUMENTS], top_n=1, return_documents=True)
+    assert best == [results[0] | {"document": {"text": DOCUMENTS[1]}}] and ranked(server, documents=[]) == []
+    for pair in (QUERY, LONG), (LONG, "salt " * 700):
+        [cut] = ranked(server, pair[0], pair[1:], truncate=True)
+        assert cut["relevance_score"] == pytest.approx(oracle.predict(pair), abs=1e-3)
+    assert ranked(server, documents=[LONG], max_tokens_per_doc=2) == ranked(server, documents=["tea and"])
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "param", "message"),
+    [
+        ("embeddings", {"input": ["a", "tea " * 255]}, "input[1]", "257 tokens, and the model reads 256.*truncate"),
+        ("embeddings", {"input": "tea " * 10**6}, "input[0]", "over 512 tokens"),
+        ("embeddings", {"input": []}, "input", "1 to 16384 inputs"),
+        ("embeddings", {"input": ["a"] * 16385}, "input", "1 to 16384 inputs"),
+        ("embeddings", {"input": ["a", [1]]}, "input", "a string, a list of token ids"),
+        ("embeddings", {"input": [[1], []]}, "input[1]", "no tokens"),
+        ("embeddings", {"input": [30522]}, "input[0]", "from 0 to 30521"),
+        ("embeddings", {"dimensions": 385}, "dimensions", "384"),
+        ("embeddings", {"encoding_format": "hex"}, "encoding_format", "base64"),
+        ("embeddings", {"prompt_name": "query"}, "prompt_name", "has: none"),
+        ("embeddings", {"truncate_prompt_tokens": 2}, "truncate_prompt_tokens", "no room"),
+        ("embeddings", {"output_dtype": "int8"}, "output_dtype", "can only be"),
+        ("embeddings", {"model": RERANKER}, "model", "only for /v1/rerank"),
+        ("rerank", {}, "model", "only for /v1/embeddings"),
+        ("rerank", {"model": RERANKER, "documents": ["a", LONG]}, "documents[1]", "With the query"),
+        ("rerank", {"model": RERANKER, "documents": [3]}, "documents[0]", "string"),
+        ("completions", {"prompt": "a"}, "model", "only for /v1/embeddings"),
+    ],
+)
+def test_refusals(server, route, fields, param, message):
+    usual = {"embeddings": {"input": "tea"}, "rerank": {"query": QUERY, "documents": DOCUMENTS}}.get(route, {})
+    status, reply = server.call(f"/v1/{route}", {"model": MINILM} | usual | fields)
+    assert (status, reply["error"]["param"]) == (400, param) and re.search(message, reply["error"]["message"])
+
+
+def test_prompts_and_the_rest_of_the_wording_from_python(tmp_path):
+    save_embedder(tmp_path, "bert", "mean", "Normalize", include_prompt=False)
+    prompts = {"query": "Ask: ", "document": "Tell: ", "other": "Sort this: "}
+    write(tmp_path / "config_sentence_transformers.json", {"prompts": prompts, "default_prompt_name": "other"})
+    write(tmp_path / "sentence_bert_config.json", {"max_seq_length": 64, "do_lower_case": True})
+    oracle, texts = SentenceTransformer(str(tmp_path), device="cpu"), TEXTS[:6]
+    with runtime_host.load(tmp_path, backend="reference") as model:
+        for settings, wanted in (
+            ({}, oracle.encode(texts)),
+            ({"prompt_name": "query"}, oracle.encode_query(texts)),
+            ({"input_type": "document"}, oracle.encode_document(texts)),
+        ):
+            np.testing.assert_allclose(model.embed(iter(texts), truncate=True, **settings), wanted, atol=1e-4)
+        assert model.embed("tea").shape == (64,) and model.embed([]).shape == (0, 64)
+        for call, message in (
+            (lambda: model.embed("tea", dimension=3), "dimension"),
+            (lambda: model.embed("\ud800"), "surrogate|unicode"),
+            (lambda: model.rerank("tea", ["salt"]), "only for /v1/embeddings"),
+        ):
+            with pytest.raises(RequestError, match=message):
+                call()
+
+
+def test_a_cache_that_lacks_the_pooling_files_is_not_taken_as_whole(tmp_path):
+    folder = shutil.copytree(resolve(MINILM).path, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert _has_settings(folder) and _has_settings(resolve(RERANKER).path)
+    shutil.rmtree(folder / "1_Pooling")
+    assert not _has_settings(folder)
+    (folder / "modules.json").unlink()
+    assert not _has_settings(folder)
