@@ -30,11 +30,11 @@ INSTRUCTIONS = {
 @pytest.mark.parametrize("isa", TUNED, ids=lambda isa: isa.name)
 def test_each_instruction_set_gets_its_own_instructions(isa):
     compiler, (floats, integers), heads = Compiler(isa), INSTRUCTIONS[isa.name], PlainHeads("bf16", 2, 64)
-    assert floats in compiler.assembly(Product("bf16"))
+    assert floats in (product := compiler.assembly(Product("bf16")))
     assert floats in compiler.assembly(Attention(heads, 2, 0.125, True, None))
     assert integers in compiler.assembly(Product("q8_0"))
     assert integers in compiler.assembly(Product("q4_0"))
-    assert ("ldtilecfg" in compiler.assembly(Product("bf16"))) == isa.amx
+    assert ("ldtilecfg" in product) == isa.amx
     for kernel in (Product("f16"), Encode("q8_0", 96), Keep(heads), Sampler(1000), Leader()):
         assembly = compiler.assembly(kernel)
         assert "\tbl\t" not in assembly and "movabsq\t$__" not in assembly, "it calls a library"

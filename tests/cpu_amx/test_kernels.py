@@ -1,5 +1,7 @@
 """Each kernel against NumPy in float64, in every instruction set, real or emulated."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 
@@ -136,6 +138,19 @@ def test_exp_and_log_are_accurate_over_their_range(cpu):
     )
 
 
+@cache
+def attended(length, format, size, group, window):
+    """Rows of keys, values and queries, and what attention makes of them."""
+    stored = 2 * size
+    x = rounded(np.random.default_rng(0).normal(size=(length, stored * (group + 2))), format)
+    keys, values = (x[:, at : at + stored].reshape(length, 2, size).repeat(group, 1) for at in (0, stored))
+    scores = np.einsum("qhd,khd->hqk", x[:, 2 * stored :].reshape(keys.shape), keys, dtype=np.float64, optimize=True)
+    distance = np.subtract.outer(np.arange(length), np.arange(length))
+    weights = np.exp(scores * 0.2) * ((distance >= 0) & (distance < (window or length)))
+    mixed = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values, optimize=True)
+    return x, mixed.reshape(length, -1)
+
+
 @pytest.mark.parametrize(
     ("format", "size", "group", "window", "tolerance"),
     [
@@ -147,21 +162,14 @@ def test_exp_and_log_are_accurate_over_their_range(cpu):
     ],
 )
 def test_attention_is_right_and_the_same_in_prefill_and_decode(cpu, format, size, group, window, tolerance):
-    length, space = 1100, KVSpace(f"{format}-{size}-{group}", 1, 2, size, format)
-    rng, stored = np.random.default_rng(0), 2 * size
-    x = rounded(rng.normal(size=(length, stored * (group + 2))), format)
+    length, stored, space = 1100, 2 * size, KVSpace(f"{format}-{size}-{group}", 1, 2, size, format)
+    x, expected = attended(length, format, size, group, window)
     rows = Input("x", x.shape[1])
     store = Store(columns(rows, 0, stored), columns(rows, stored, stored), space, 0)
     graph = Graph({"y": Attend(columns(rows, 2 * stored, group * stored), space, 0, 0.2, store, window=window)})
     program, sequences = compile_graph(graph, cpu, 256, 1), Sequences(cpu, [space], 3, length)
 
-    keys, values = (x[:, at : at + stored].reshape(length, 2, size).repeat(group, 1) for at in (0, stored))
-    scores = np.einsum("qhd,khd->hqk", x[:, 2 * stored :].reshape(keys.shape), keys, dtype=np.float64, optimize=True)
-    distance = np.subtract.outer(np.arange(length), np.arange(length))
-    weights = np.exp(scores * 0.2) * ((distance >= 0) & (distance < (window or length)))
-    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values, optimize=True)
-
     (whole,) = sequences.run(program, [x])
-    np.testing.assert_allclose(whole, expected.reshape(length, -1), atol=tolerance)
+    np.testing.assert_allclose(whole, expected, atol=tolerance)
     for chunk in (1, 16, 17, 85):
         np.testing.assert_array_equal(sequences.run(program, [x[::-1][:333], x, x[:50]], chunk)[1], whole)

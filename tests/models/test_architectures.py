@@ -62,6 +62,7 @@ CASES = {
 }
 
 
+@pytest.mark.by_turns
 @pytest.mark.parametrize(("model_type", "config"), CASES.values(), ids=CASES)
 def test_logits_match_transformers(device, tmp_path, model_type, config):
     save_tiny_model(tmp_path, model_type, **config)
@@ -82,7 +83,7 @@ def test_half_precision_is_kept_as_published(device, tmp_path, dtype, format, er
 
 @pytest.mark.parametrize(("dtype", "quantize"), [("float32", None), ("bfloat16", None), ("float16", "q8_0")])
 def test_bits_do_not_depend_on_batch_or_chunks(device, tmp_path, dtype, quantize):
-    config = QWEN_WINDOW | ALTERNATING | {"head_dim": 24, "intermediate_size": 100}
+    config = QWEN_WINDOW | ALTERNATING | AWKWARD | {"hidden_size": 64}
     model = load_model(save_tiny_model(tmp_path, "qwen3", dtype=dtype, **config), None)
     program = compile_graph(model.decoder, device, MOST_ROWS, MOST_ROWS, quantize)
     prompts = [random_tokens(length, seed=length) for length in (67, 1, 33)]
@@ -105,6 +106,7 @@ def test_only_picked_rows_reach_the_last_mlp_and_the_head(device, tmp_path):
         np.testing.assert_array_equal(logits, every[picks], strict=True)
 
 
+@pytest.mark.by_turns
 @pytest.mark.parametrize(
     ("stored", "shared"), [("embeddings", True), ("head", True), ("both alike", True), ("both differing", False)]
 )

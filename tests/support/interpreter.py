@@ -4,11 +4,14 @@ It checks the kernels' logic and addresses. It says nothing of the compiler, of 
 """
 
 import os
+from dataclasses import replace
+from operator import index
 
 import numpy as np
 import torch
 import triton.language as tl
 from ml_dtypes import bfloat16
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
@@ -133,3 +136,42 @@ interpreter._patch_lang_tensor = _patch_tensor
 InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _cast
 InterpreterBuilder.create_dot, InterpretedFunction.__call__ = _dot, _call
 InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = _load, _store
+
+
+def _remembered(function, key):
+    known = {}
+
+    def look_up(*arguments):
+        if (name := key(*arguments)) not in known:
+            known[name] = function(*arguments)
+        return known[name]
+
+    return look_up
+
+
+def _fields(kind, key):
+    """What `__init__` gives an object of this kind."""
+    init = kind.__init__
+    return _remembered(lambda *arguments: init(made := object.__new__(kind), *arguments) or vars(made), key)
+
+
+def _hurry():
+    """Most of the interpreter's time goes on working out the same few types, and on assertions that it then drops."""
+    builder, broadcast = interpreter.interpreter_builder, TritonSemantic.broadcast_impl_value
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    interpreter._get_np_dtype = _remembered(interpreter._get_np_dtype, lambda kind: kind.name)
+    block = _fields(tl.block_type, lambda element, shape: (element.name, *map(index, shape)))
+    tensor = _fields(tl.tensor, lambda handle, kind: kind.name)
+    tl.block_type.__init__ = lambda self, element, shape: vars(self).update(block(element, shape))
+    tl.tensor.__init__ = lambda self, handle, kind: vars(self).update(tensor(None, kind), handle=handle)
+    tl.block_type.to_ir = _remembered(tl.block_type.to_ir, lambda kind, builder: kind.name)
+    tl.block_type.with_element_ty = _remembered(tl.block_type.with_element_ty, lambda kind, to: (kind.name, to.name))
+    TritonSemantic.broadcast_impl_value = lambda self, a, b: (a, b) if _alike(a, b) else broadcast(self, a, b)
+
+
+def _alike(a, b):
+    return a.type.is_block() == b.type.is_block() and a.handle.data.shape == b.handle.data.shape
+
+
+if INTERPRETING:
+    _hurry()

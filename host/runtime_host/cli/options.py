@@ -1,5 +1,7 @@
 """What the commands share: the flags that load a model, and the form of their examples."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -70,3 +72,6 @@ def stay_light() -> None:
     """Leave the cores and the memory to the workers. Call it before importing NumPy or transformers."""
     os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error")
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers imports it wherever it is installed.
+    # Those imports make a great many objects and no garbage. Looking for some took a sixth of a short command's time.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)

@@ -10,7 +10,7 @@ from llvmlite import ir
 from runtime_host.spec import BLOCK
 
 from .isa import Isa
-from .values import F32, I1, I8, I32, I64, Number, Type, Value, Variable, allocate, bits, shaped
+from .values import F32, I1, I8, I32, I64, Builder, Number, Type, Value, Variable, allocate, bits, shaped
 
 WORD, LINE = 8, 64
 Word = Any
@@ -32,7 +32,7 @@ class Code:
 
     def __init__(self, function: Any, isa: Isa) -> None:
         self.isa = isa
-        self._builder = ir.IRBuilder(function.append_basic_block())
+        self._builder = Builder(function.append_basic_block())
         self.arguments = [self._value(argument) for argument in function.args]
 
     def finish(self) -> None:
