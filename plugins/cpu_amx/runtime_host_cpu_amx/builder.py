@@ -59,6 +59,8 @@ class Builder:
         self._readers: Counter[Op] = Counter()
         self._siblings: dict[tuple[Op, str], list[spec.Linear]] = defaultdict(list)
         self._updates: dict[Op, list[spec.Adapt]] = defaultdict(list)
+        self._product: tuple[Stage, spec.Format, Product.Arguments] | None = None
+        """The last one's stage, which an Adapt may join."""
         self._perceptrons: Mapping[Op, Perceptron] = {}
         self._encoded: dict[Op, int] = {}
         """Where those results lie that are only ever encoded."""
@@ -166,6 +168,7 @@ class Builder:
         siblings, scratch = self._siblings[op.x, format], blocks * form_for(self._shop.isa, format).block_bytes
         panels = np.cumsum([0, *(blocks_for(sibling.width) for sibling in siblings)]).tolist()
         operands = rows, encoded, self._shop.matrices.packed(*(sibling.weight for sibling in siblings)), blocks
+        self.stages.append(stage := Stage(any_rows, panels[-1]))
         if perceptron := self._perceptrons.get(op):
             kernel, bias = Activate(perceptron.function, perceptron.second.weight.format), perceptron.bias
             self._encoded[perceptron.second.x] = inner = self._room_to_encode("activated", perceptron.second)
@@ -176,9 +179,11 @@ class Builder:
         else:
             out = self._buffers.take(panels[-1] * BLOCK, op.picked, sum(self._readers[each] for each in siblings))
             self._homes |= {sibling: (out, panel * BLOCK) for sibling, panel in zip(siblings, panels, strict=False)}
-            call = self._call(Product(format), Product.Arguments(*operands, *out.rows()))
+            plain = Product.Arguments(*operands, *out.rows())
+            self._product = stage, format, plain
+            call = self._call(Product(format), plain)
         self.scratch_bytes = max(self.scratch_bytes, scratch)
-        self.stages.append(Stage(any_rows, panels[-1], [call]))
+        stage.calls.append(call)
 
     def _height(self) -> int:
         return max(self._feed.most_rows, self._feed.most_picks) + MOST_TILE_ROWS
@@ -189,18 +194,26 @@ class Builder:
 
     @_add.register
     def _(self, op: spec.Adapt) -> None:
-        """One phase updates all the products of the same rows."""
+        """One phase, the products' own if it can be, makes all the updates of the same rows."""
         ready = [each for each in self._updates[op.x] if self._homes.keys() >= set(each.sources)]
-        ready = [each for each in ready if each not in self._homes]
-        (rows, _), calls = self._counts(op), []
-        for each, pairs in adapt.pack(self._arena, ready).items():
-            if not self._take_over(each, each.product):
-                self._by_row(each, Elementwise("copy", 1), self._new(each), each.width, self._at(each.product))
+        if not (packed := adapt.pack(self._arena, [each for each in ready if each not in self._homes])):
+            return
+        rows, any_rows = self._counts(op)
+        read = {self._homes[source][0].rows().address for each in packed for source in (each.x, each.choice)}
+        last = self._product
+        if last and last[0] is self.stages[-1] and last[2].rows == rows and last[2].out not in read:
+            stage, format, plain = last
+            bundles = self._records.words(adapt.Forerunner.bundles(packed.values()))
+            ahead = adapt.Forerunner.Arguments(stage.times, bundles, len(op.scales), *self._at(op.choice))
+            stage.calls = [self._call(Product(format, adapted=True), chain(plain, ahead))]
+        else:
+            self.stages.append(stage := Stage(any_rows, self._shop.team.threads))
+        for each, pairs in packed.items():
             self.scratch_bytes = max(self.scratch_bytes, *(adapt.scratch_bytes(pair.rank) for pair in pairs))
-            arguments = adapt.Update.Arguments(rows, self._records.words(chain(*pairs)), len(pairs))
-            operands = map(self._at, (each, each.x, each.choice))
-            calls.append(self._call(adapt.Update.of(each), chain(arguments, *operands)))
-        self.stages += [Stage(rows, 1, calls)] if calls else []
+            arguments = adapt.Update.Arguments(rows, stage.times, self._records.words(chain(*pairs)), len(pairs))
+            operands = self._new(each), self._at(each.x), self._at(each.choice)
+            stage.calls.append(self._call(adapt.Update.of(each), chain(arguments, *operands)))
+            self._by_row(each, Elementwise("add", 2), operands[0], each.width, self._at(each.product), operands[0])
 
     @_add.register
     def _(self, op: spec.Map) -> None:

@@ -9,6 +9,7 @@ from ..forms import blocks_for, form_for
 from ..jit.code import LINE, WORD, Code, Word
 from ..jit.isa import Isa
 from ..jit.values import F32, I1, I64, Value
+from .adapt import Forerunner
 from .rows import apply, operands
 from .squeezing import Expander
 
@@ -59,6 +60,8 @@ class Product:
     """A task is one panel, for all rows. It needs a panel's worth of scratch memory."""
 
     format: Format
+    adapted: bool = False
+    """Whether the arguments are followed by a Forerunner's."""
 
     class Arguments(NamedTuple):
         rows: Word
@@ -78,6 +81,8 @@ class Product:
         ahead = k.variable(panel.end - size // groups + LEAD)
         pace = (size * LINE - 1) // (a.blocks * groups * form.block_bytes) + 1
         height = form.group_rows(rows)
+        steps = a.blocks * groups * (BLOCK // form.columns)
+        forerunner = Forerunner(k, arguments + len(a) * WORD, task, rows, steps) if self.adapted else None
         with form.prepared(k):
             for group in k.range(0, groups):
                 first, x = group * height, a.encoded + group * a.blocks * (form.tile_rows * form.row_bytes)
@@ -85,6 +90,8 @@ class Product:
                     passes = (first + tile.column).equals(0), (groups * (BLOCK // form.columns)).equals(1)
                     for index in k.range(0, a.blocks):
                         tile.add(x, index, panel.block(index, *passes), ahead, pace)
+                        if forerunner:
+                            forerunner.step()
                     tile.store(a.out + first * a.stride + task * (BLOCK * 4), a.stride)
 
 
