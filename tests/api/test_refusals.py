@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime_host.api.http import MOST_BODY_BYTES
+from runtime_host.api.http import MOST_BODY_BYTES, MOST_IMAGE_BODY_BYTES
 from runtime_host.api.openai_requests import SHARED, UNSUPPORTED
 from support.scripted import script
 from support.text_models import user
@@ -91,7 +91,7 @@ def test_a_body_that_is_not_a_json_object_is_refused(server, body):
 
 
 def test_a_large_body_is_refused_by_its_declared_or_its_real_size(server):
-    refusal(server, CHAT, b"", server.headers | {"content-length": str(MOST_BODY_BYTES + 1)}, status=413)
+    refusal(server, CHAT, b"", server.headers | {"content-length": str(MOST_IMAGE_BODY_BYTES + 1)}, status=413)
     refusal(server, CHAT, iter([b" " * MOST_BODY_BYTES, b" "]), status=413)
 
 

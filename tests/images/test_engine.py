@@ -1,5 +1,6 @@
 """A tiny SmolVLM under the scheduler, with transformers as the oracle."""
 
+import pickle
 from contextlib import closing
 
 import numpy as np
@@ -81,6 +82,13 @@ def test_the_bits_are_the_same_batched_drafted_and_preempted(folder, engine):
                 collect(emits, (update.emit for update in scheduler.step()))
         assert finish(scheduler, 3, emits) == alone and scheduler.news.preempted > 1
         assert small.memory().held == 0
+
+
+def test_a_job_carries_all_that_another_engine_needs_to_resume_it(folder, engine):
+    whole = engine.schedule([job := job_of(engine, folder, 1, picture())])[1].tokens
+    with closing(cpu_engine(folder)) as other:
+        resumed = pickle.loads(pickle.dumps(job._replace(reply=[drawn.token for drawn in whole[:9]])))
+        assert Driver(other).schedule([resumed])[1].tokens == whole[9:]
 
 
 def test_encoding_is_in_pieces_and_decoding_goes_on_in_each(folder):

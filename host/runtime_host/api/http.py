@@ -1,6 +1,7 @@
 """What every route shares: reading a body, and answering in JSON."""
 
 import json
+import string
 from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
@@ -15,6 +16,11 @@ from runtime_host.chat import RequestError
 from runtime_host.serving import Unavailable
 
 MOST_BODY_BYTES = 8 * 2**20
+MOST_IMAGE_BODY_BYTES = 64 * 2**20
+IMAGE_PATHS = "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/tokenize"
+BASE64 = (string.ascii_letters + string.digits + "+/-_=\\").encode()
+"""In either alphabet, and with JSON's escapes."""
+RUN_BYTES = 4096
 MOST_NESTING = 200
 """The parser's own limit."""
 MESSAGES_PATH = "/v1/messages"
@@ -50,7 +56,13 @@ async def arriving(http: HttpRequest, most: int) -> AsyncGenerator[bytes, None]:
 
 
 async def read_body(http: HttpRequest, most: int = MOST_BODY_BYTES) -> Json:
-    data = b"".join([part async for part in arriving(http, most)]).removeprefix(BOM_UTF8)
+    """Where there may be images, long runs of base64 do not count towards `most`, since they cost little to parse."""
+    parts = arriving(http, MOST_IMAGE_BODY_BYTES if http.scope["path"] in IMAGE_PATHS else most)
+    data = b"".join([part async for part in parts]).removeprefix(BOM_UTF8)
+    runs = (data[at : at + RUN_BYTES] for at in range(0, len(data), RUN_BYTES))
+    if len(data) > most and sum(len(run) for run in runs if run.translate(None, BASE64)) > most:
+        message = f"The body may be at most {most} bytes, besides its images."
+        raise RequestError(message, code="body_too_large", status=413)
     try:
         body = from_json(data)  # It also refuses lone surrogates, deep nesting and endless numbers.
     except ValueError as error:

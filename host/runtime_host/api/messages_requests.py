@@ -1,14 +1,28 @@
 """A Messages body, as the internal request."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from pydantic import Field
 
 from runtime_host.chat import Checked, JsonSchema, NamedTool, Request, RequestError
+from runtime_host.chat.images import AS_DATA, Image
 
 from .http import Json
 from .messages_tools import Offer
-from .translating import Conversation, Text, Typed, listed, passed_on, refuse, renamed, texts_of, unsupported, within
+from .translating import (
+    Conversation,
+    Text,
+    Typed,
+    as_image,
+    listed,
+    passed_on,
+    refuse,
+    renamed,
+    texts_of,
+    unsupported,
+    within,
+)
 
 OWN_NAMES = {"stop": "stop_sequences", "reasoning_effort": "output_config.effort"}
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -116,12 +130,14 @@ def _messages(fields: MessagesBody, offer: Offer) -> list[Json]:
 
 def _add_turn(conversation: Conversation, turn: Turn, offer: Offer) -> None:
     """Results come before their turn's text, since templates want them straight after the calls."""
-    texts, answers = [], False
+    texts, answers = list[str | Image](), False
     for index, block in enumerate(listed(turn.content, "content")):
         with within(f"content[{index}]"):
             match turn.role, Typed.parse(block).type:
                 case _, "text":
                     texts.append(Text.parse(block).text)
+                case "user", "image":
+                    texts.append(_image(block))
                 case "assistant", "thinking":
                     thought = Thought.parse(block)
                     sealed = thought.signature.startswith(SEALED)
@@ -134,14 +150,23 @@ def _add_turn(conversation: Conversation, turn: Turn, offer: Offer) -> None:
                 case "user", "tool_result":
                     result, answers = ToolResult.parse(block), True
                     mark = ["Error:"] if result.is_error else []
-                    output = texts_of(result.content, "content", tool_reference=offer.load)
-                    conversation.result(result.tool_use_id, mark + output)
+                    readers: dict[str, Callable[[Json], str | Image]] = {"tool_reference": offer.load, "image": _image}
+                    output = texts_of(result.content, "content", **readers)
+                    conversation.result(result.tool_use_id, [*mark, *output])
                 case "system", "tool_addition" | "tool_removal":
                     texts.append(offer.change(block))
                 case role, kind:
                     raise unsupported(f"{role} content", kind)
     if texts or not answers:
         conversation.say(turn.role, texts)
+
+
+def _image(block: Json) -> Image:
+    with as_image("source"):
+        match block.get("source"):
+            case {"type": "base64", "data": str(data)}:
+                return Image(data)
+        raise ValueError(f'{AS_DATA}, as {{"type": "base64", "data": "..."}}')
 
 
 def _tool_choice(choice: ToolChoice) -> str | NamedTool:

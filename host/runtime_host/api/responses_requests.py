@@ -5,10 +5,11 @@ from typing import Any, Literal
 from pydantic import Field
 
 from runtime_host.chat import Checked, Constraint, JsonObject, JsonSchema, Request, RequestError
+from runtime_host.chat.images import Image
 
 from .http import Json
 from .responses_tools import CUSTOM_FIELD, Target, Toolbox
-from .translating import Conversation, listed, passed_on, refuse, renamed, texts_of, unsupported, within
+from .translating import Conversation, as_image, listed, passed_on, refuse, renamed, texts_of, unsupported, within
 
 OWN_NAMES = {"messages": "input", "reasoning_effort": "reasoning.effort", "max_tokens": "max_output_tokens"}
 STATEFUL: dict[str, tuple[object, ...]] = {
@@ -121,8 +122,10 @@ def _add_item(conversation: Conversation, item: Json) -> None:
     match Item.parse(item).type:
         case "message":
             turn = Turn.parse(item)
-            texts = texts_of(turn.content, "content", refusal=lambda part: Refusal.parse(part).refusal)
-            conversation.say(turn.role, texts)
+            if turn.role == "user":
+                conversation.say("user", texts_of(turn.content, "content", input_image=_image))
+            else:
+                conversation.say(turn.role, texts_of(turn.content, "content", refusal=_refusal))
         case "reasoning":
             param = "content" if item.get("content") else "summary"
             conversation.think("\n".join(texts_of(item.get(param) or [], param)))
@@ -134,11 +137,20 @@ def _add_item(conversation: Conversation, item: Json) -> None:
             conversation.call(custom.call_id, custom.flat_name, {CUSTOM_FIELD: custom.input})
         case "function_call_output" | "custom_tool_call_output":
             result = CallOutput.parse(item)
-            conversation.result(result.call_id, texts_of(result.output, "output"))
+            conversation.result(result.call_id, texts_of(result.output, "output", input_image=_image))
         case "item_reference":
             raise RequestError(f"This server cannot look up an item_reference. {STATELESS}", code="unsupported_value")
         case kind:
             raise unsupported("an item", kind)
+
+
+def _refusal(part: Json) -> str:
+    return Refusal.parse(part).refusal
+
+
+def _image(part: Json) -> Image:
+    with as_image("image_url"):
+        return Image.of(part.get("image_url"), part.get("detail"))
 
 
 def _constraint(given: Format) -> Constraint | None:

@@ -1,10 +1,11 @@
 """What the protocols share on the way in: refusals, turns made from parts, and errors in the caller's own terms."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from runtime_host.chat import Checked, RequestError
+from runtime_host.chat.images import Image
 
 from .http import Json
 from .openai_constraints import constraint_of
@@ -61,6 +62,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 TIERS = {"flex": "background", "priority": "interactive"}
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
+Part = TypeVar("Part", bound=str | Image)
+
 
 class Typed(Checked):
     type: str
@@ -76,11 +79,11 @@ class Conversation:
     def __init__(self) -> None:
         self.messages: list[Json] = []
 
-    def say(self, role: str, texts: list[str]) -> None:
+    def say(self, role: str, parts: Sequence[str | Image]) -> None:
         if role == "assistant":
-            self._assistant()["content"] += _parts(texts)
+            self._assistant()["content"] += _parts(parts)
         else:
-            self.messages.append({"role": role, "content": _parts(texts)})
+            self.messages.append({"role": role, "content": _parts(parts)})
 
     def think(self, text: str) -> None:
         if text:
@@ -90,8 +93,8 @@ class Conversation:
     def call(self, call_id: str, name: str, arguments: str | Json) -> None:
         self._assistant()["tool_calls"].append({"id": call_id, "function": {"name": name, "arguments": arguments}})
 
-    def result(self, call_id: str, texts: list[str]) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": _parts(texts)})
+    def result(self, call_id: str, parts: Sequence[str | Image]) -> None:
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": _parts(parts)})
 
     def _assistant(self) -> Json:
         if not self.messages or self.messages[-1]["role"] != "assistant":
@@ -99,8 +102,18 @@ class Conversation:
         return self.messages[-1]
 
 
-def _parts(texts: list[str]) -> list[Json]:
-    return [{"type": "text", "text": text} for text in texts if text]
+def _parts(parts: Sequence[str | Image]) -> list[Json]:
+    kinds = ("text" if isinstance(part, str) else "image" for part in parts)
+    return [{"type": kind, kind: part} for kind, part in zip(kinds, parts, strict=True) if part]
+
+
+@contextmanager
+def as_image(param: str) -> Iterator[None]:
+    """Around the making of an Image."""
+    try:
+        yield
+    except ValueError as error:
+        raise RequestError(f"Invalid {param}: {error}.", param, "invalid_image") from None
 
 
 def passed_on(body: Json) -> Json:
@@ -137,9 +150,9 @@ def listed(content: object, param: str) -> list[Any]:
     return content
 
 
-def texts_of(content: object, param: str, **readers: Callable[[Json], str]) -> list[str]:
-    """`readers` give the text for parts of further types."""
-    texts = []
+def texts_of(content: object, param: str, **readers: Callable[[Json], Part]) -> list[str | Part]:
+    """`readers` give the text or image for parts of further types."""
+    texts: list[str | Part] = []
     for index, part in enumerate(listed(content, param)):
         with within(f"{param}[{index}]"):
             if (kind := Typed.parse(part).type) in TEXT_TYPES:

@@ -45,7 +45,7 @@ async def tokenize(http: HttpRequest) -> Response:
         text = Text.parse(body)
         tokens = await asyncio.to_thread(model.vocabulary.encode, text.prompt, text.add_special_tokens)
     elif body.get("prompt") is None:
-        tokens = await asyncio.to_thread(model.tokenize_chat, chat_request(body))
+        tokens = await model.chat_tokens(chat_request(body))
     else:
         raise RequestError("Give either prompt or messages, not both.", "prompt")
     response = json_response({"tokens": tokens, "count": len(tokens), "max_model_len": model.info.context})

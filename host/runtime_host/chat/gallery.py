@@ -46,7 +46,7 @@ class Gallery:
         """Without `cut`, they need have no tiles. With it, it stops at the image that overfills the context."""
         info, found, rows = self._worker.wait().info, dict[str, Picture](), 0
         if request.images and (reason := info.capability("images")) is not True:
-            raise RequestError(reason, "messages", "unsupported_value")
+            raise RequestError(f"The messages have an image. {reason}", "messages", "unsupported_value")
         async with AsyncExitStack() as stack:
             turn = False
             for number, image in enumerate(request.images, 1):

@@ -41,10 +41,10 @@ class Image:
             raise ValueError(f"an image's detail should be one of {', '.join(DETAILS)}")
         if isinstance(given, PathLike):
             try:
-                with (path := Path(given)).open("rb") as file:
+                with Path(given).open("rb") as file:
                     given = file.read(MOST_IMAGE_BYTES + 1)
             except OSError as error:
-                raise ValueError(f"{path} cannot be read: {error.strerror}") from error
+                raise ValueError(f"the file cannot be read ({error.strerror})") from error
         elif isinstance(given, str) and (header := DATA_URL.match(given)):
             given = given[header.end() :]
         elif not (isinstance(given, bytes) or hasattr(given, "getexif")):

@@ -87,9 +87,6 @@ class LockedModel(Model):
         stream.on_end.append(self._leave)
         return stream
 
-    def tokenize_chat(self, request: Request) -> list[int]:
-        return super().tokenize_chat(self.settled(request))
-
     def _namespace(self, request: Request) -> str:
         idle = self._idle_since is not None and asyncio.get_running_loop().time() - self._idle_since
         if self._limits.prefix_cache.mode == "disabled" or (idle and idle >= seconds(self._limits.idle_ttl_ms)):

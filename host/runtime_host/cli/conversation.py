@@ -1,10 +1,13 @@
 """The turns of `runtime-host run`, and how a reply is printed."""
 
+import base64
+import mimetypes
 import sys
 import time
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -37,12 +40,28 @@ SETTINGS: dict[str, dict[str, Any]] = {
 Message = dict[str, Any]
 
 
+def image_part(file: Path) -> Message:
+    """It holds the file's content, so that a conversation can be saved."""
+    from runtime_host.chat.images import Image
+    from runtime_host.chat.pixels import decode
+    from runtime_host.spec import HostError
+
+    try:
+        decode(content := Image.of(file).source)
+    except ValueError as error:
+        raise HostError(f"{file} cannot be used as an image: {error}.") from error
+    url = f"data:{mimetypes.guess_type(file)[0] or ''};base64,{base64.b64encode(content).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
 @dataclass
 class Conversation:
     model: "LocalModel"
     settings: dict[str, Any]
     system: str | None = None
     stats: bool = False
+    images: list[Message] = field(default_factory=list)
+    """Those for the next message."""
     turns: list[Message] = field(default_factory=list)
     """A user's message and its reply, in turn."""
     tokens: int = 0
@@ -51,6 +70,11 @@ class Conversation:
     @property
     def messages(self) -> list[Message]:
         return [{"role": "system", "content": self.system}, *self.turns] if self.system else self.turns
+
+    def illustrated(self, text: str) -> Any:
+        """The content of a new message, which uses up the images."""
+        images, self.images = self.images, []
+        return [*images, {"type": "text", "text": text}] if images else text
 
     def ask(self, content: Any) -> None:
         """Print the reply, and add the exchange. One that fails or is interrupted is not added."""

@@ -21,7 +21,7 @@ from runtime_host.documents.reader import json_bytes, read_json
 from runtime_host.serving import Unavailable
 from runtime_host.spec import HostError
 
-from .conversation import SETTINGS, Conversation
+from .conversation import SETTINGS, Conversation, image_part
 from .group import describe
 from .output import harmless, note
 from .stores import history_file
@@ -46,7 +46,7 @@ class Slashes:
 
     def __call__(self, line: str) -> None:
         if not (found := COMMAND.fullmatch(line)):
-            return self._ask(line[1:] if line.startswith("//") else line)
+            return self._ask(self._chat.illustrated(line[1:] if line.startswith("//") else line))
         name, argument = {"?": "help", "bye": "exit", "quit": "exit"}.get(found[1], found[1]), found[2] or ""
         if name not in COMMANDS:
             raise HostError(f"There is no /{name}. /help lists the commands, and // starts a message with a slash.")
@@ -56,7 +56,7 @@ class Slashes:
 
     def clear(self, _: str) -> None:
         """Forget the conversation, and keep the system message and the settings."""
-        self._chat.turns, self._chat.tokens, self._unanswered = [], 0, None
+        self._chat.turns, self._chat.tokens, self._chat.images, self._unanswered = [], 0, [], None
         note("The conversation is forgotten.")
 
     def retry(self, _: str) -> None:
@@ -73,6 +73,13 @@ class Slashes:
         """[TEXT]: Set the system message, or remove it."""
         self._chat.system = text or None
         note("The system message is set." if text else "There is no system message now.")
+
+    def image(self, name: str) -> None:
+        """FILE: Show the model an image, with the next message."""
+        if (reason := self._chat.model.info.capability("images")) is not True:
+            raise HostError(reason)
+        self._chat.images.append(image_part(_file(name)))
+        note("The image will go with your next message.")
 
     def set(self, words: str) -> None:
         """[NAME [VALUE]]: Show the settings, change one, or put it back to its default."""
@@ -209,7 +216,7 @@ def _usage(name: str) -> tuple[str, str]:
 
 def _file(name: str) -> Path:
     if not name:
-        raise HostError("Name the file, as in /save rivers.json.")
+        raise HostError("Name the file after the command.")
     try:
         return Path(name.strip("'\"")).expanduser()
     except RuntimeError as error:

@@ -13,7 +13,7 @@ import click
 
 import runtime_host
 
-from .conversation import SETTINGS, Conversation
+from .conversation import SETTINGS, Conversation, image_part
 from .options import SMALL_MODEL, examples, model_flags, stay_light
 from .output import note
 
@@ -29,11 +29,15 @@ SILENCE_SECONDS = 2
         f'run {SMALL_MODEL} "Name three rivers."',
         'git diff | runtime-host run ./model "Summarise this change."',
         'run ./model "Describe Oslo." --schema city.schema.json > oslo.json',
+        'run HuggingFaceTB/SmolVLM-256M-Instruct "What is this?" --image cat.jpg',
     ),
 )
 @click.argument("model")
 @click.argument("words", metavar="[PROMPT]...", nargs=-1)
 @click.option("--system", metavar="TEXT", help="A system message.")
+@click.option(
+    "--image", "images", metavar="FILE", type=Path, multiple=True, help="Show the model an image. Repeatable."
+)
 @click.option("--schema", type=click.Path(dir_okay=False, path_type=Path), help="Reply in JSON that fits this schema.")
 @click.option("--stats", is_flag=True, help="After each reply, show its tokens and its speed.")
 @click.option("--no-history", is_flag=True, help="In a chat, neither read nor save the lines that are typed.")
@@ -44,6 +48,7 @@ def run(
     model: str,
     words: Sequence[str],
     system: str | None,
+    images: Sequence[Path],
     schema: Path | None,
     stats: bool,
     no_history: bool,
@@ -68,8 +73,9 @@ def run(
         from runtime_host.documents.reader import read_json
 
         settings["constraint"] = {"type": "json_schema", "json_schema": read_json(schema), "param": "--schema"}
+    shown = [*map(image_part, images)]
     with runtime_host.load(model, **options) as loaded:
-        conversation = Conversation(loaded, settings, system, stats)
+        conversation = Conversation(loaded, settings, system, stats, shown)
         if prompt is None:
             from .prompting import converse
 
@@ -77,7 +83,7 @@ def run(
             return
         if STDIN not in words and _is_piped():
             prompt = f"{prompt}\n\n{_read_stdin()}".rstrip()
-        conversation.ask(prompt)
+        conversation.ask(conversation.illustrated(prompt))
 
 
 def _prompt(words: Sequence[str]) -> str:

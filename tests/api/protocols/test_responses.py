@@ -136,7 +136,7 @@ def test_fields_that_change_nothing_are_accepted(server):
         ({"input": []}, "input"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
         ({"input": [{"type": "function_call", "name": "f", "arguments": ""}]}, "input[0].call_id"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0].type"),
         ({"tools": [TOOLS[1], TOOLS[3] | {"tools": [PING | {"name": "a b"}]}]}, "tools[1].tools[0].name"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice.type"),
         ({"tool_choice": {"type": "function", "name": "absent"}}, "tool_choice"),
