@@ -4,9 +4,9 @@ from contextlib import closing
 import pytest
 from click.testing import CliRunner
 
-from runtime_host.api import make_admin_key
 from runtime_host.cli import main
 from runtime_host.cli.stores import history_file
+from runtime_host.serving.keys import make_admin_key
 from runtime_host.serving.shelf import Shelf
 from runtime_host.serving.vault import Vault, vault_file
 from runtime_host.spec import cache_save

@@ -1,4 +1,4 @@
-from runtime_host.api.guards import admin_key
+from runtime_host.serving.keys import admin_key
 
 
 def bearing(key):

@@ -14,6 +14,8 @@ from . import (
     admin,
     admission_admin,
     audio,
+    backends,
+    console,
     control,
     decisions,
     embeddings,
@@ -52,6 +54,7 @@ def create_app(models: Catalogue, access: Access, clerk: receipts.Clerk) -> Fast
     )
     app.state.models, app.state.clerk, app.state.started = models, clerk, int(time.time())
     app.state.meter, app.state.drain, app.state.operations = meter, drain, control.Operations()
+    app.state.passes = access.passes
     for routes in (
         openai,
         responses,
@@ -62,6 +65,8 @@ def create_app(models: Catalogue, access: Access, clerk: receipts.Clerk) -> Fast
         receipts,
         utilities,
         metrics,
+        console,
+        backends,
         admission_admin,
         control,
         admin,

@@ -4,7 +4,6 @@ import hmac
 import ipaddress
 import os
 import re
-import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,13 +13,13 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from runtime_host.chat import RequestError
-from runtime_host.spec import data_folder, write_whole
+from runtime_host.serving.keys import ADMIN_KEY, admin_key
 
 from .http import error_response
 from .logs import Refuse
+from .passes import Passes
 
-ADMIN_KEY = "RUNTIME_HOST_ADMIN_KEY"
-OPEN_PATHS = ("/health",)
+OPEN_PATHS = re.compile(r"/health|/|/console/[\w.]+")
 PORT = re.compile(r":\d*$")
 
 
@@ -44,15 +43,19 @@ class Access:
         """Notes the caller's key, which owns its receipts, and its tenant. A server with no key has one caller."""
         http.state.key = http.state.tenant = ""
         if http.scope["path"].startswith("/admin/"):
-            if not _offers(http, admin_key()):
+            if not (_offers(http, admin_key()) or self.passes.admit(bearer(http), http.method, http.scope["path"])):
                 message = f"Send the admin key as `Authorization: Bearer KEY`. It is {ADMIN_KEY}, or else in admin.key."
                 raise RequestError(message, code="invalid_admin_key", status=401)
-        elif self.keys and http.scope["path"] not in OPEN_PATHS:
+        elif self.keys and not OPEN_PATHS.fullmatch(http.scope["path"]):
             if (key := _offers(http, *self.keys)) is None:
                 message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
                 raise RequestError(message, code="invalid_api_key", status=401)
             http.state.key, http.state.tenant = key, self._tenants[key]
             http.state.visit.facts["key"] = self.keys.index(key) + 1
+
+    @cached_property
+    def passes(self) -> Passes:
+        return Passes(admin_key)
 
     @cached_property
     def _tenants(self) -> dict[str, str]:
@@ -65,25 +68,6 @@ class Access:
             ipaddress.ip_address(name)
             return True  # Nobody can point an address somewhere else.
         return name in ("localhost", *map(_name, self.hosts)) or "*" in self.hosts
-
-
-def admin_key() -> str:
-    """Empty if there is none. The file is read each time, so that it can be changed."""
-    with suppress(OSError, ValueError):
-        return os.environ.get(ADMIN_KEY) or (data_folder() / "admin.key").read_text("utf-8-sig").strip()
-    return ""
-
-
-def make_admin_key() -> str:
-    """Make one if there is none. Returns where it is, or why it is not."""
-    file = data_folder() / "admin.key"
-    try:
-        if not admin_key():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(file, f"{secrets.token_urlsafe()}\n".encode())
-    except OSError as error:
-        return f"none, since {file} cannot be written: {error.strerror}"
-    return ADMIN_KEY if os.environ.get(ADMIN_KEY) else str(file)
 
 
 def bearer(http: HttpRequest) -> str:

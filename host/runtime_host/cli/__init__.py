@@ -5,6 +5,7 @@ import click
 from .bench import bench
 from .bundle import bundle
 from .calibrate import calibrate
+from .console import console
 from .group import Commands
 from .lock import lock
 from .options import SMALL_MODEL, examples
@@ -21,7 +22,7 @@ from .verify import verify
 
 SECTIONS: dict[str, list[click.Command]] = {
     "Models": [run, transcribe, pull, bench, calibrate, storage],
-    "Serving": [serve, ps],
+    "Serving": [serve, ps, console],
     "Backends": [plugins, route, verify],
     "Documents": [bundle, lock, receipt],
 }

@@ -12,6 +12,7 @@ import click
 import runtime_host
 
 from .checking import JSON_FLAG
+from .group import Sectioned
 from .options import COUNT, SMALL_MODEL, examples, model_flags, stay_light
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ BANDWIDTH_BYTES = 1 << 30
 
 
 @click.command(
+    cls=Sectioned,
     context_settings={"default_map": {"draft": "off"}},
     epilog=examples(f"bench {SMALL_MODEL}", "bench ./model --quantize q4_0 --batch 8 --json"),
 )

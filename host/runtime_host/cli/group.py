@@ -1,12 +1,16 @@
 """How the commands are listed, and how their failures are told."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 import click
 
+from .options import MODEL_FLAGS
+
+BOUNDS = re.compile(r"(; )?(([\d.]+<=?)?x[<>]=?|from [\d,]+ to )[\d.,]+(?=]$)")
 INTERRUPTED = 130
 """What a shell expects of a command that Ctrl-C has ended."""
 
@@ -31,6 +35,24 @@ class Commands(click.Group):
             return super().invoke(ctx)
 
 
+class Sectioned(click.Command):
+    """Its help lists the flags under titles. A number's bounds are left to the error, which gives them."""
+
+    def __init__(self, sections: Mapping[str, Collection[str]] | None = None, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._sections = {**(sections or {}), "How a model is loaded": MODEL_FLAGS}
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Options", *self._sections)}
+        for param in self.get_params(ctx):
+            if isinstance(param, click.Option) and (row := param.get_help_record(ctx)):
+                title = next((title for title, flags in self._sections.items() if param.opts[0] in flags), "Options")
+                rows[title].append((row[0].replace("INTEGER RANGE", "N"), BOUNDS.sub("", row[1]).removesuffix("  []")))
+        for title in filter(rows.get, rows):
+            with formatter.section(title):
+                formatter.write_dl(rows[title], col_max=26)
+
+
 @contextmanager
 def _in_one_line(context: click.Context) -> Iterator[None]:
     try:
@@ -38,7 +60,8 @@ def _in_one_line(context: click.Context) -> Iterator[None]:
     except click.exceptions.NoArgsIsHelpError:
         raise
     except click.UsageError as error:
-        message = " ".join(error.format_message().split())
+        message = " ".join(error.format_message().split()).replace("valid integer range", "whole number")
+        message = message.replace("valid float range", "number") + "." * (not message.endswith((".", "?", "?)")))
         raise click.UsageError(f"{message} See `{(error.ctx or context).command_path} --help`.") from error
     except (click.exceptions.Exit, click.ClickException, BrokenPipeError):
         raise

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .config import CONFIG_FLAGS
-from .options import model_flags, stay_light
+from .console import invite
+from .group import Sectioned
+from .options import SMALL_MODEL, examples, model_flags, stay_light
 from .serve_access import ACCESS_FLAGS, access, base_url, listen
 from .serve_admission import ADMISSION_FLAGS, open_admission
 from .serve_limits import LIMIT_FLAGS
@@ -33,29 +35,39 @@ RECEIPT_FLAGS: dict[str, dict[str, Any]] = {
         "help": "Keep each receipt for this long.",
     },
 }
-GROUPS = [
-    CONFIG_FLAGS,
-    ACCESS_FLAGS,
-    CATALOGUE_FLAGS,
-    LIMIT_FLAGS,
-    RECEIPT_FLAGS,
-    ADMISSION_FLAGS,
-]
+GROUPS = {
+    "Options": CONFIG_FLAGS,
+    "Address and access": ACCESS_FLAGS,
+    "Models": CATALOGUE_FLAGS,
+    "Limits": LIMIT_FLAGS,
+    "Receipts": RECEIPT_FLAGS,
+    "Admission service": ADMISSION_FLAGS,
+}
 """Each flag becomes an attribute of the `flags` that `serve` hands round."""
 
 
 def serve_flags(command: Callable[..., None]) -> Callable[..., None]:
-    for flag, settings in reversed([each for group in GROUPS for each in group.items()]):
+    for flag, settings in reversed([each for group in GROUPS.values() for each in group.items()]):
         command = click.option(flag, **{"show_default": True, "show_envvar": True, **settings})(command)
     return command
 
 
-@click.command()
+@click.command(
+    cls=Sectioned,
+    sections=GROUPS,
+    epilog=examples(
+        f"serve {SMALL_MODEL}", "serve ./model openai/whisper-base --quantize q8_0", "serve --config host.toml"
+    ),
+)
 @click.argument("models", metavar="[MODEL]...", nargs=-1)
 @serve_flags
 @model_flags
 def serve(**given: Any) -> None:
-    """Serve models over OpenAI's API. MODEL is a Hugging Face id, a folder, a file or a bundle's manifest."""
+    """Serve models over OpenAI's and Anthropic's APIs.
+
+    MODEL is a Hugging Face id, a folder, a file or a bundle's manifest. Models that have been pulled are served
+    too, and load when they are asked for.
+    """
     flags = SimpleNamespace(**given)
     stay_light()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -65,9 +77,11 @@ def serve(**given: Any) -> None:
         catalogue, prepare = open_catalogue(stack, flags)
 
         from runtime_host import api
+        from runtime_host.serving.keys import make_admin_key
 
         def announce() -> None:
-            click.echo(f"Admin key: {api.make_admin_key()}", err=True)
+            click.echo(f"Admin key: {make_admin_key()}", err=True)
+            invite(flags.host, listener.getsockname()[1], app.state.passes)
             click.echo(f"Serving on {base_url(flags, listener)}/v1", err=True)
             api.start_logs(flags.log_level)
 

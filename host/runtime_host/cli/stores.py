@@ -28,6 +28,7 @@ CACHES = {
 DATA = {
     "receipts": ("receipts of replies", "receipts", r"v\d+\.sqlite3(-wal|-shm|-journal)?"),
     "history": ("lines typed in `run`", "history", r"v\d+\.txt"),
+    "admission": ("the admission service's leases and tokens", "", r"admission\.sqlite3(-wal|-shm|-journal|\.lock)?"),
     "admin-key": ("the key for /admin/", "", r"admin\.key"),
 }
 

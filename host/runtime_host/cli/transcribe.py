@@ -10,6 +10,7 @@ import click
 import runtime_host
 
 from .checking import JSON_FLAG
+from .group import Sectioned
 from .options import examples, model_flags, stay_light
 from .output import harmless
 
@@ -23,10 +24,11 @@ SETTINGS = "language", "translate", "prompt", "temperature", "seed"
 
 
 @click.command(
+    cls=Sectioned,
     epilog=examples(
         "transcribe openai/whisper-base interview.m4a",
         "transcribe openai/whisper-small film.mkv --quantize q8_0 --translate -o film.srt",
-    )
+    ),
 )
 @click.argument("model")
 @click.argument("file", type=click.File("rb"))

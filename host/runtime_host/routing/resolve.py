@@ -183,8 +183,9 @@ def _downloading(model: str) -> Iterator[Callable[[str, list[str]], Path]]:
         advice = "Check its spelling, as in OWNER/NAME. If it is private, run `hf auth login`."
         raise LoadError(f"{model} is neither a folder nor a model that you can read on the hub. {advice}") from error
     except Exception as error:
-        cause = explain(error.__cause__ or error)
-        raise LoadError(f"{model} is not a folder, is not fully cached, and cannot be downloaded: {cause}") from error
+        problem = f"{model} is not a folder, is not fully cached, and cannot be downloaded"
+        advice = "Check the name, the network and the disk's room, and try again. Finished files are kept."
+        raise LoadError(f"{problem}: {explain(error.__cause__ or error).rstrip('.')}. {advice}") from error
 
 
 def _has_weights(folder: Path) -> bool:

@@ -1,0 +1,156 @@
+// The conversation, and the request for each reply.
+
+import { put, take } from "./composer.js";
+import { $, announce, kept, offer, tell } from "./dom.js";
+import { events } from "./server.js";
+import { fill, settings } from "./settings.js";
+import { questionElement, ReplyView } from "./turns.js";
+import { count, plural, rounded, seconds } from "./units.js";
+
+const object = (properties) => ({ type: "object", properties, required: Object.keys(properties), additionalProperties: false });
+const name = { type: "string", maxLength: 40 };
+const STARTERS = {
+  plain: { text: "Why is the sky blue? Answer in three sentences." },
+  schema: { text: "Describe Oslo in JSON.", schema: object({ city: name, country: name, coastal: { type: "boolean" } }) },
+  tools: {
+    text: "What is the weather in Lima?",
+    tools: [{ name: "get_weather", description: "The weather in a city now.", parameters: object({ city: name }) }],
+  },
+};
+
+const [scroller, problem] = [$("scroller"), $("chat-problem")];
+let turns = [];
+let running = null;
+
+export function offerModels(models) {
+  offer($("chat-model"), models.map((model) => model.id), kept.get("chat-model"));
+}
+
+/** Replace the turns from `start` on with `messages`, and get a reply. Returns false, with all as it was, if none began. */
+async function ask(messages, start = turns.length) {
+  if (running) return false;
+  const [before, elements] = [turns, [...$("turns").children]];
+  const turn = { message: { role: "assistant", content: "" }, model: $("chat-model").value };
+  const { signal } = (running = new AbortController());
+  const view = {};
+  tell(problem);
+  $("send").textContent = "Stop";
+  try {
+    const { system, fields } = settings();
+    turns = before.slice(0, start);
+    for (const element of elements.slice(start)) element.remove();
+    for (const message of messages) add({ message });
+    const history = [...(system ? [{ role: "system", content: system }] : []), ...turns.map((each) => each.message)];
+    turn.json = !!fields.response_format;
+    view.reply = add(turn);
+    scroller.scrollTop = scroller.scrollHeight;
+    const body = { model: turn.model || undefined, messages: history, ...fields };
+    turn.note = await listen(body, signal, turn.message, () => view.reply.draw());
+  } catch (error) {
+    turn.note = signal.aborted ? "Stopped" : "Broken off";
+    if (!signal.aborted) tell(problem, error.message);
+  }
+  const said = turn.message.content || turn.message.reasoning_content || turn.message.tool_calls;
+  const began = said || !(signal.aborted || problem.textContent);
+  if (began) {
+    following(() => end(view.reply));
+    kept.set("chat-model", turn.model);
+    announce(`${turn.message.content} ${turn.message.tool_calls ? "The model calls a tool." : ""} ${turn.note}`);
+    if (!kept.set("turns", turns)) tell(problem, "The conversation is now too large to last through a reload of this tab.");
+  } else {
+    turns = before;
+    $("turns").replaceChildren(...elements);
+  }
+  running = null;
+  $("send").textContent = "Send";
+  return began;
+}
+
+/** Streams a reply into `message`, drawing at most once a frame. Returns a line about how it went. */
+async function listen(request, signal, message, draw) {
+  const body = { ...request, stream: true, stream_options: { include_usage: true } };
+  const began = performance.now();
+  let first, finish, usage, frame;
+  for await (const chunk of events("v1/chat/completions", { body, signal })) {
+    const { delta = {}, finish_reason } = chunk.choices[0] ?? {};
+    for (const key of ["content", "reasoning_content"]) if (delta[key]) message[key] = (message[key] ?? "") + delta[key];
+    for (const { index, ...call } of delta.tool_calls ?? []) {
+      const earlier = (message.tool_calls ??= [])[index];
+      if (earlier) earlier.function.arguments += call.function.arguments;
+      else message.tool_calls[index] = call;
+    }
+    if (!delta.role) first ??= performance.now();
+    [finish, usage] = [finish_reason ?? finish, chunk.usage];
+    frame ??= requestAnimationFrame(() => {
+      frame = null;
+      following(draw);
+    });
+  }
+  if (!usage) throw new Error("The reply ended early.");
+  const cached = usage.prompt_tokens_details.cached_tokens;
+  return [
+    finish === "length" && (usage.completion_tokens === request.max_tokens ? "Cut at the token limit" : "Cut: the context is full"),
+    `${plural(usage.prompt_tokens, "token")} in${cached ? ` (${count(cached)} cached)` : ""}, ${count(usage.completion_tokens)} out`,
+    `first after ${seconds((first - began) / 1000)}`,
+    `${rounded((1000 * usage.completion_tokens) / (performance.now() - began))}\u00a0tok/s`,
+  ].filter(Boolean).join(" · ");
+}
+
+function add(turn) {
+  const view = turn.message.role === "assistant" ? new ReplyView(turn) : { element: questionElement(turn) };
+  turns.push(turn);
+  $("turns").append(view.element);
+  return view;
+}
+
+function end(view) {
+  const again = (...request) => (ask(...request), $("draft").focus());
+  view.end(() => again([], turns.length - 1), again);
+}
+
+/** Keep the end in view through a change, unless the reader has scrolled away from it. */
+function following(change) {
+  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
+  change();
+  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+}
+
+async function send() {
+  const content = take();
+  if (content && !(await ask([{ role: "user", content }]))) put(content);
+}
+
+$("composer").onsubmit = (event) => {
+  event.preventDefault();
+  if (running) running.abort();
+  else send();
+};
+$("draft").onkeydown = (event) => {
+  if (event.key === "Escape") running?.abort();
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  if (!running) send();
+};
+$("chat-model").onchange = ({ target }) => kept.set("chat-model", target.value);
+$("new-chat").onclick = async () => {
+  running?.abort();
+  while (running) await new Promise((resolve) => setTimeout(resolve));
+  kept.set("turns", (turns = []));
+  $("turns").replaceChildren();
+  tell(problem);
+  $("draft").focus();
+};
+for (const starter of document.querySelectorAll("[data-starter]")) {
+  const { text, tools, schema } = STARTERS[starter.dataset.starter];
+  const written = (value) => (value ? JSON.stringify(value, null, 2) : "");
+  starter.onclick = () => {
+    if (tools || schema) fill({ tools: written(tools), schema: written(schema) });
+    if (!$("draft").value || Object.values(STARTERS).some((each) => each.text === $("draft").value)) $("draft").value = text;
+    $("draft").focus();
+  };
+}
+for (const view of (kept.get("turns") ?? []).map(add)) if (view.turn) end(view);
+
+export function shown() {
+  scroller.scrollTop = scroller.scrollHeight;
+}
