@@ -111,7 +111,7 @@ def test_the_base_install_follows_the_readme_without_torch_or_a_compiler(install
 
 
 def test_a_git_url_installs_and_the_hint_for_an_extra_then_works(install):
-    reader = install(f"runtime-host @ git+{ROOT.as_uri()}")
+    reader = install(f"git+{ROOT.as_uri()}")
     assert "Paris" in ask(reader)
     install(backends(reader)["litert"].split("'")[1])
     assert "Hello there." in ask(reader, model=ROOT / "tests/litert/tiny.litertlm", question="Hi")

@@ -38,6 +38,7 @@ COUNTERS = TOKENS | {
 }
 GAUGES = {
     "loaded": "1 while the model is in memory.",
+    "replicas": "Copies of the model that can take work now.",
     "open_replies": "Requests whose reply is waiting or being generated.",
     "queue": "Jobs that wait for a lane.",
     "lanes": "Lanes in use.",
@@ -142,6 +143,7 @@ class Meter:
             **{kind: tally.counts[kind] for kind in COUNTERS},
             "replies": {outcome: tally.replies[outcome] for outcome in OUTCOMES},
             "loaded": int(bool(worker and not worker.failure)),
+            "replicas": worker.replicas if worker else 0,
             "open_replies": sum(reply.model == name for reply in self.open.values()),
             "queue": gauges.queue,
             "lanes": gauges.lanes,

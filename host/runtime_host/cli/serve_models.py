@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .options import size
+from .serve_cluster import CLUSTER_FLAGS, join_cluster
 from .serve_limits import SECONDS, limits
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ CATALOGUE_FLAGS: dict[str, dict[str, Any]] = {
         "envvar": "RUNTIME_HOST_NODE",
         "help": "Which node this is, for a lock that is bound to one. By default, the host's name and generation 1.",
     },
+    **CLUSTER_FLAGS,
 }
 
 
@@ -51,7 +53,7 @@ def open_catalogue(stack: ExitStack, flags: SimpleNamespace) -> tuple["Catalogue
     from runtime_host.routing import resolve
     from runtime_host.routing.budget import Allowance
     from runtime_host.routing.resolve import resolve_adapter
-    from runtime_host.serving.memory import Budget, estimate
+    from runtime_host.serving.memory import PROCESS_BYTES, Budget, estimate
 
     models, lock = list(dict.fromkeys(flags.models)), flags.lock
     if lock and len(models) != 1:
@@ -67,7 +69,7 @@ def open_catalogue(stack: ExitStack, flags: SimpleNamespace) -> tuple["Catalogue
         raise click.UsageError(f"--lora {name}: that name is taken.")
 
     def weigh(model: str) -> int:
-        return estimate(model, flags.backend, flags.quantize)
+        return PROCESS_BYTES if flags.ray else estimate(model, flags.backend, flags.quantize)
 
     budget, begin = Budget(flags.memory), _beginner(flags)
     alone = len(models) == 1 and not flags.memory  # Its worker then starts before anything has been read.
@@ -94,7 +96,7 @@ def open_catalogue(stack: ExitStack, flags: SimpleNamespace) -> tuple["Catalogue
         )
 
     particular = lock or flags.chat_template or flags.draft not in DRAFT_WORDS  # These suit no other model.
-    pulled = None if flags.named_only or (models and particular) else recipe
+    pulled = None if flags.named_only or flags.ray or (models and particular) else recipe
     catalogue = chat.Catalogue([*map(recipe, models)], budget, limits(flags), flags.idle_timeout, pulled)
 
     async def prepare() -> None:
@@ -116,6 +118,8 @@ def _beginner(flags: SimpleNamespace) -> Callable[[str, ExitStack, "Allowance"],
     from runtime_host.spec import Options
 
     given = {name: value for name, value in vars(flags).items() if name in Options.__dataclass_fields__}
+    if cluster := join_cluster(flags):
+        from runtime_host.serving.cluster.replicas import Replicas
     if flags.lock:
         from runtime_host.documents import read_lock
 
@@ -125,7 +129,8 @@ def _beginner(flags: SimpleNamespace) -> Callable[[str, ExitStack, "Allowance"],
 
     def begin(model: str, stack: ExitStack, allowance: "Allowance") -> Callable[[], "Model"]:
         def start(options: Options, backend: str | None, draft: str) -> Worker:
-            worker = Worker(model, options, backend, draft, limits(flags), allowance=allowance)
+            how = model, options, backend, draft, limits(flags)
+            worker = Replicas(cluster, *how) if cluster else Worker(*how, allowance=allowance)
             return stack.enter_context(closing(worker))
 
         if flags.lock:

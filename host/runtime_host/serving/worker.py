@@ -93,6 +93,11 @@ class Worker:
         return self._link.pid
 
     @property
+    def replicas(self) -> int:
+        """How many Engines can take its work now."""
+        return int(not self.failure and not self._restart)
+
+    @property
     def busy(self) -> bool:
         return bool(self._tickets)
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from runtime_host.routing.budget import Footprint
 from runtime_host.scheduler import Errand, Job
 from runtime_host.spec import Finish, HostError, LoadError, Memory
 
@@ -65,7 +66,7 @@ class Fleet:
             self._standings[Deployment(self._cluster, self._order, self._post)] = Standing(lambda name: None)
 
     def wait(self, seconds: float | None) -> Loaded:
-        """The lanes and the pages are those of all the replicas together."""
+        """The lanes and the pages are those of all the replicas together. None of their memory is the host's."""
         deadline = time.monotonic() + (math.inf if seconds is None else seconds)
         while len(self._first) < len(self._standings):
             self._gather(deadline)
@@ -75,7 +76,8 @@ class Fleet:
         for objection in filter(None, map(self._objection, arrivals)):
             raise LoadError(objection)
         lanes, pages = sum(info.max_lanes for info in infos), sum(info.pages for info in infos)
-        return first._replace(info=replace(first.info, context=self._context, max_lanes=lanes, pages=pages))
+        info = replace(first.info, context=self._context, max_lanes=lanes, pages=pages)
+        return first._replace(info=info, footprint=Footprint())
 
     async def connect(self, receiver: Receiver) -> None:
         self._receiver = receiver
