@@ -24,12 +24,13 @@ from .guards import Access, Guard, bearer
 from .http import Json, json_response, read_body
 from .logs import Observer
 from .metrics import Meter
+from .openapi import of_admission
 
 MOST_BODY_BYTES = 1_000_000
 
 Answer = TypeVar("Answer")
 Body = TypeVar("Body", bound=wire.Call)
-router = APIRouter(prefix="/v1")
+router = APIRouter()
 
 
 class Desk:
@@ -77,12 +78,12 @@ class Desk:
         return Scene(capacities, began)
 
 
-@router.get("/health")
+@router.get("/v1/health")
 async def health() -> Response:
     return json_response({"ok": True, "protocolVersion": wire.VERSION})
 
 
-@router.post("/request")
+@router.post("/v1/request")
 async def request_slot(http: HttpRequest) -> Response:
     desk, asked = _desk(http), await _read(http, wire.SlotRequest)
     try:
@@ -98,7 +99,7 @@ async def request_slot(http: HttpRequest) -> Response:
     return _result("request", wire.standing_json(standing, desk.ledger.owner))
 
 
-@router.get("/status")
+@router.get("/v1/status")
 async def show_status(http: HttpRequest) -> Response:
     execution, asked = await _execution(http), wire.Subject.parse(dict(http.query_params))
     _check_execution(execution, asked.executionId)
@@ -108,7 +109,7 @@ async def show_status(http: HttpRequest) -> Response:
     return json_response({"kind": "status_result", "status": status})
 
 
-@router.post("/renew")
+@router.post("/v1/renew")
 async def renew(http: HttpRequest) -> Response:
     asked = await _read(http, wire.Renewal)
     entry = await _act(http, lambda admission: (held := _held(http, asked)) and admission.renew(held))
@@ -118,7 +119,7 @@ async def renew(http: HttpRequest) -> Response:
     return _result("renew", {"status": "renewed", "admitted": admitted, "expiresAtMs": entry.expires})
 
 
-@router.post("/release")
+@router.post("/v1/release")
 async def release(http: HttpRequest) -> Response:
     asked = await _read(http, wire.Release)
     state = asked.outcome.state
@@ -128,11 +129,17 @@ async def release(http: HttpRequest) -> Response:
     )
 
 
-@router.post("/cancel")
+@router.post("/v1/cancel")
 async def cancel(http: HttpRequest) -> Response:
     asked = await _read(http, wire.Cancellation)
     status = await _act(http, lambda admission: admission.cancel(asked.executionId, asked.inferenceRequestId))
     return _result("cancel", {"status": status, "inferenceRequestId": asked.inferenceRequestId})
+
+
+@router.get("/openapi.json")
+async def describe_api(http: HttpRequest) -> Response:
+    await _execution(http)
+    return json_response(await asyncio.to_thread(of_admission, http.app))
 
 
 def _desk(http: HttpRequest) -> Desk:

@@ -12,6 +12,7 @@ from fastapi import FastAPI
 
 from runtime_host.chat import Catalogue
 
+from .heads import BoundedProtocol
 from .holding import Drain
 
 GRACE_SECONDS = 2
@@ -62,7 +63,7 @@ def serve(
     config = uvicorn.Config(
         app,
         loop="uvloop",
-        http="httptools",
+        http=BoundedProtocol,
         ws="none",
         lifespan="off",
         log_level="warning",
