@@ -1,6 +1,7 @@
 """Adapters on a real server."""
 
 import os
+import shutil
 import stat
 import threading
 from pathlib import Path
@@ -13,6 +14,7 @@ from huggingface_hub import snapshot_download
 import runtime_host
 from support.adapters import peft_logits, save_adapter
 from support.chat_models import chat_model
+from support.control import reload
 from support.running import random_tokens
 from support.servers import command, eventually, serving
 from support.text_models import user
@@ -81,6 +83,18 @@ def test_unloading_waits_for_running_requests(server, adapters):
     texts = ["".join(chunk.choices[0].delta.content or "" for chunk in each) for each in (stream, ask("first"))]
     unloading.join()
     assert texts[0] == texts[1] and answers[0][0] == 200
+
+
+def test_adapters_come_back_with_their_model_unless_they_have_changed(server, adapters, tmp_path):
+    changing = shutil.copytree(adapters[0], tmp_path / "changing")
+    assert [load(server, *each)[0] for each in (("kept", adapters[1]), ("changed", changing))] == [201, 201]
+    before = [top(server, name)[0] for name in ("base", "first", "kept")]
+    shutil.copytree(adapters[1], changing, dirs_exist_ok=True)
+    reload(server, "base")
+    assert [top(server, name)[0] for name in ("base", "first", "kept")] == before and len(set(before)) == 3
+    with pytest.raises(openai.InternalServerError, match="has changed on disk"):
+        top(server, "changed")
+    assert [unload(server, name)[0] for name in ("kept", "changed")] == [200, 200]
 
 
 def test_admin_needs_its_own_key_and_names_what_is_wrong(server, adapters, tmp_path):

@@ -17,7 +17,7 @@ from runtime_host.serving import Gauges
 from support.keys import admin_headers
 from support.scripted import script
 from support.servers import COMMAND, Server, environment, eventually
-from support.text_models import user
+from support.text_models import save_text_model, user
 
 COMPLETIONS = "/v1/completions"
 
@@ -167,7 +167,8 @@ def test_a_bug_gets_a_typed_500_and_a_trace_that_quotes_nothing(capfd, monkeypat
     assert "in bug" in line["trace"] and line["trace"].endswith("KeyError") and prompt not in log
 
 
-def test_a_log_that_nobody_reads_loses_lines_and_stops_nothing(folder):
+def test_a_log_that_nobody_reads_loses_lines_and_stops_nothing(tmp_path):
+    folder = save_text_model(tmp_path)
     with (
         environment() as env,
         subprocess.Popen([COMMAND, "serve", folder, "--port=0"], env=env, stderr=subprocess.PIPE) as process,

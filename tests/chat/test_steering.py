@@ -15,6 +15,7 @@ from runtime_host.documents.openpond import sealed
 from runtime_host.spec import LoadError
 from support.adapters import layer_norms, save_adapter, steered_logits, torch_model
 from support.chat_models import chat_model
+from support.control import reload
 from support.running import random_tokens
 from support.servers import command, serving
 from support.text_models import spell, user
@@ -121,6 +122,10 @@ def test_a_request_inherits_turns_off_or_overrides_the_default(base, profile, tm
         assert "another content" in ask(steering=reference | {"contentHash": "0" * 64})
         assert "has: default, other" in ask(steering="nope") == ask("/v1/messages", steering="nope")
         assert "adapter" in ask(model="lora", steering="other") != ask(model="lora")
+        variants = {}, {"steering": "other"}, {"steering": None}, {"model": "lora"}
+        before = [ask(**each) for each in variants]
+        reload(server, str(base))
+        assert [ask(**each) for each in variants] == before
 
 
 def test_a_profile_for_another_model_or_with_other_content_is_refused(base, profile, tmp_path):

@@ -7,6 +7,7 @@ import anthropic
 import openai
 import pytest
 
+from support.control import control, reaches, reload
 from support.documents import content_id, hitch_lock, hitch_model, save, sealed
 from support.scripted import journal, script
 from support.servers import command, eventually, serving
@@ -123,6 +124,20 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_place(server, f
                 assert (status, reply["error"]["code"]) == (429, "inference_capacity_exceeded")
             assert sum(endless["cache_salt"] in entry["salt"] for entry in journal(folder, "admit")) <= 1
     eventually(lambda: server.call("/v1/completions", {"prompt": "the"})[0] == 200)
+
+
+def test_a_model_that_has_drifted_while_unloaded_does_not_come_back(server, folder):
+    file, name = folder / "generation_config.json", str(folder)
+    locked = file.read_text()
+    file.write_text(locked + " ")
+    try:
+        reload(server, name)
+        assert reaches(server, name, phase="failed")["availability"]["reason"] == "model_mismatch"
+    finally:
+        file.write_text(locked)
+    control(server, name, "activate")
+    assert server.call("/v1/completions", {"prompt": "a", "temperature": 1})[0] == 400
+    assert [model.id for model in server.client.models.list()] == [name]
 
 
 def test_timeouts(folder, lock, tmp_path):

@@ -7,11 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from decimal import Decimal
-from uuid import uuid4
 
 import psutil
 import pytest
 
+from support.control import card, control, reaches
 from support.keys import admin_headers
 from support.scripted import journal, script
 from support.servers import command, eventually, gone, serving
@@ -49,22 +49,6 @@ def server(tmp_path_factory):
         hub.setblocking(False)
         with pytest.raises(BlockingIOError):
             hub.accept()  # Nothing ever asked the hub.
-
-
-def card(server, name):
-    listing = server.call("/admin/models", None, admin_headers())[1]
-    assert listing["memory"]["usedBytes"] <= listing["memory"]["limitBytes"]
-    return next(each for each in listing["data"] if name in (each["id"], *each["aliases"]))
-
-
-def reaches(server, name, **fields):
-    return eventually(lambda: (found := card(server, name)).items() >= fields.items() and found)
-
-
-def control(server, name, action, **fields):
-    body = {"model": name, "action": action, "operationId": uuid4().hex}
-    body["expectedRevision"] = card(server, name)["revision"]
-    return server.call("/admin/models", body | fields, admin_headers())
 
 
 def ask(server, name):
@@ -190,10 +174,23 @@ def test_a_model_that_cannot_be_had_says_why(server):
         assert refusal(ask(server, name)) == (503, reason)
         assert card(server, name)["availability"].items() >= {"state": "unavailable", "reason": reason}.items()
     assert "no room" in card(server, "org/broken")["availability"]["message"]
-    assert not {"org/c", "org/alien", "org/part"} & listed(server).keys()
+    assert not {"org/c", "org/alien", "org/huge", "org/part"} & listed(server).keys()
     for name in ("org/part", "org/absent", str(server.cache), f"{server.folders['a']}/."):
         assert refusal(ask(server, name)) == (404, "model_not_found")
     assert server.call("/health")[0] == 200
+
+
+def test_a_worker_that_cannot_be_restarted_fails_the_health_check_until_it_is_activated(server):
+    assert ask(server, "a")[0] == 200
+    config = server.folders["a"] / "config.json"
+    sound = config.read_text()
+    config.write_text(json.dumps(json.loads(sound) | {"on_open": "die"}))
+    psutil.Process(card(server, "a")["pid"]).kill()
+    assert reaches(server, "a", phase="failed", memoryBytes=0)["usage"]["stopReason"] == "native_unavailable"
+    assert server.call("/health")[0] == 503 and refusal(ask(server, "a")) == (503, "runtime_unavailable")
+    config.write_text(sound)
+    control(server, "a", "activate")
+    assert ask(server, "a")[0] == 200 and server.call("/health")[0] == 200
 
 
 def test_stop_ends_a_load_that_hangs_and_answers_its_waiters(server):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from runtime_host.chat import Catalogue, Recipe, loading, resident
+from runtime_host.chat import Catalogue, Recipe, resident
 from runtime_host.routing.budget import Footprint
 from runtime_host.serving import Limits, Unavailable, memory
 from runtime_host.serving.memory import PROCESS_BYTES, Budget
@@ -70,7 +70,7 @@ class World:
 def _quickly(monkeypatch):
     monkeypatch.setattr(memory, "PATIENCE_SECONDS", 0.02)
     monkeypatch.setattr(resident, "RETRY_SECONDS", 0.005)
-    monkeypatch.setattr(loading, "return_memory", lambda collect: None)
+    monkeypatch.setattr(resident, "return_memory", lambda collect: None)
 
 
 @pytest.mark.parametrize("seed", range(4))

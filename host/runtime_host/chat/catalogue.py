@@ -8,8 +8,9 @@ from contextlib import ExitStack, suppress
 from itertools import islice
 
 from runtime_host.routing.pulled import pulled_models
+from runtime_host.routing.resolve import offline
 from runtime_host.serving import Limits, Unavailable
-from runtime_host.serving.memory import Budget
+from runtime_host.serving.memory import Budget, TooLarge
 from runtime_host.spec import LoadError
 
 from .checked import RequestError
@@ -70,7 +71,7 @@ class Catalogue:
         async with self._scanning:
             if self._pulled and self._scanned < asked - stale_seconds:
                 began = time.monotonic()
-                self._adopt(await asyncio.to_thread(pulled_models))
+                self._adopt(await asyncio.to_thread(self._survey, self._pulled))
                 self._scanned = began
 
     async def find(self, name: object) -> tuple[str, Resident]:
@@ -120,7 +121,20 @@ class Catalogue:
             with suppress(Unavailable):  # The whole model has gone meanwhile.
                 await model.worker.call("lora_unload", model.adapter.handle)
 
-    def _adopt(self, found: dict[str, str | None]) -> None:
+    def _survey(self, recipe: Callable[[str], Recipe]) -> dict[str, Unqualified | None]:
+        """The pulled models, each with what is known against it."""
+        found: dict[str, Unqualified | None] = {}
+        for name, problem in pulled_models().items():
+            found[name] = Unqualified("runtime_unavailable", problem) if problem else None
+            if self.budget.strict and not problem:
+                with offline(), suppress(LoadError, OSError):
+                    try:
+                        self.budget.check(name, recipe(name).estimate())
+                    except TooLarge as error:
+                        found[name] = Unqualified("insufficient_memory", str(error))
+        return found
+
+    def _adopt(self, found: dict[str, Unqualified | None]) -> None:
         if not self._pulled:
             return
         for name in found:
@@ -131,7 +145,7 @@ class Catalogue:
             if resident in self.named:
                 continue
             if name in found:
-                resident.unfit = Unqualified("runtime_unavailable", problem) if (problem := found[name]) else None
+                resident.unfit = found[name]
             elif resident.loads or resident.revision or resident.phase != "stopped":
                 message = f"The files of {name} have gone. `runtime-host pull {name}` fetches them again."
                 resident.unfit = Unqualified("artifact_unavailable", message)

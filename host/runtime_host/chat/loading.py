@@ -12,7 +12,7 @@ from typing import NamedTuple
 from runtime_host.routing import explain
 from runtime_host.routing.budget import Allowance
 from runtime_host.routing.resolve import offline
-from runtime_host.serving.memory import PROCESS_BYTES, Budget, Tenant, TooLarge, return_memory
+from runtime_host.serving.memory import PROCESS_BYTES, Budget, Tenant, TooLarge
 from runtime_host.spec import HostError, LoadError
 
 from .model import Model
@@ -106,7 +106,6 @@ class Stay:
         self._opening = None
         await asyncio.to_thread(self._stack.close)
         self._budget.release(self._tenant)
-        await asyncio.to_thread(return_memory, collect=True)
 
     async def _weigh(self) -> int:
         recipe, budget = self._recipe, self._budget

@@ -50,8 +50,6 @@ class Model:
         self.adapter: Adapter | None = None
         self.adapter_source: str | None = None
         self.steerers: dict[str, Steerer] = {}
-        self.starting = 0
-        """How many requests are on their way to the worker."""
 
     @property
     def prints_date(self) -> bool:
@@ -66,11 +64,7 @@ class Model:
 
     async def start(self, request: Request) -> Stream:
         """Submit a request, or raise RequestError before anything has run."""
-        self.starting += 1
-        try:
-            return Stream(self.worker, await self._writers(request), request.priority)
-        finally:
-            self.starting -= 1
+        return Stream(self.worker, await self._writers(request), request.priority)
 
     def steerer(self, request: Request) -> "Steerer | None":
         """The profile that a request runs with."""

@@ -11,7 +11,7 @@ from decimal import Decimal
 from typing import Literal
 
 from runtime_host.serving import Limits, Unavailable
-from runtime_host.serving.memory import Budget
+from runtime_host.serving.memory import Budget, return_memory
 from runtime_host.serving.metering import Meter
 
 from .loading import Recipe, Stay, Unqualified
@@ -267,6 +267,8 @@ class Resident:
             await stay.end()
             self.meter.stop()
             self._watch_cap()
+            if self.barred != "shutdown":
+                await asyncio.to_thread(return_memory, collect=True)
         self._life, self.updated_at = None, datetime.now(UTC)
 
     async def _load(self, stay: Stay) -> bool:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from runtime_host.models import ARCHITECTURES, Identity
+from runtime_host.models import ARCHITECTURES, SIGHTED, Identity
+from runtime_host.models.bert import FAMILIES
 from runtime_host.models.checkpoint import read_json
 from runtime_host.spec import LoadError
 
 from .resolve import HUB_ID, gguf_models, labelled, offline, resolve
 
-KNOWN = {*ARCHITECTURES, "whisper", "bert", "xlm-roberta"}
+KNOWN = {*ARCHITECTURES, *SIGHTED, *FAMILIES, "whisper"}
 
 
 def pulled_models() -> dict[str, str | None]:

@@ -53,7 +53,9 @@ def estimate(model: str, backend: str | None, quantize: str | None) -> int:
 def return_memory(collect: bool = False) -> None:
     """A tokenizer and its work are small blocks, which glibc keeps once they are freed."""
     if collect:
+        gc.unfreeze()  # The models that loaded at the start are among the frozen objects.
         gc.collect()
+        gc.freeze()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
