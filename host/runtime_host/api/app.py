@@ -22,6 +22,7 @@ from . import (
     messages,
     metrics,
     openai,
+    openapi,
     receipts,
     responses,
     utilities,
@@ -57,6 +58,7 @@ def create_app(models: Catalogue, access: Access, clerk: receipts.Clerk) -> Fast
     app.state.passes = access.passes
     for routes in (
         openai,
+        openapi,
         responses,
         messages,
         audio,

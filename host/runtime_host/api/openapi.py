@@ -36,7 +36,7 @@ def _of_api(app: FastAPI) -> Json:
     from . import openapi_shapes as shapes
 
     def terms(path: str) -> tuple[str | None, "Shape"]:
-        is_open = path in ("/", *OPEN_PATHS) or path.startswith("/console/")
+        is_open = OPEN_PATHS.fullmatch(path.replace("{name}", "index.html"))
         credential = "adminKey" if path.startswith("/admin/") else None if is_open else "apiKey"
         return credential, shapes.MessagesRefusal if path.startswith(MESSAGES_PATH) else shapes.Refusal
 
