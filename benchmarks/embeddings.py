@@ -1,14 +1,17 @@
 """Embeddings of mixed lengths, against each CPU back end of sentence-transformers. All take turns on the same cores.
 
 python benchmarks/embeddings.py MODEL TEXT_FILE [--peer PYTHON] [--exports FOLDER]
+python benchmarks/embeddings.py MODEL TEXT_FILE --interfaces
 
 The peer's interpreter needs `sentence-transformers[onnx,openvino]`, which holds transformers below the version that
-this project needs. Both sides are timed from strings to vectors.
+this project needs. Both sides are timed from strings to vectors. With --interfaces there is no peer: it times requests
+of several sizes in q8_0, from Python and through OpenAI's client.
 """
 
 import argparse
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,6 +22,7 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from statistics import median
+from timeit import repeat
 from typing import Any
 
 import numpy as np
@@ -40,7 +44,7 @@ def mixed_texts(file: Path, count: int) -> list[str]:
     """Titles, sentences and whole paragraphs."""
     lines = [line.strip() for line in file.read_text("utf-8").splitlines() if line.strip()]
     rng = random.Random(0)
-    return [line if rng.random() < 0.5 else rng.choice(line.split(". ")) for line in rng.sample(lines, count)]
+    return [line if rng.random() < 0.5 else rng.choice(line.split(". ")) for line in rng.choices(lines, k=count)]
 
 
 def be_the_peer(link: Connection) -> None:
@@ -73,6 +77,29 @@ def race(entrants: dict[str, Callable[[list[str]], Any]], texts: list[str], roun
         print(f"| {name} | {len(texts) / taken:.0f} | {best / taken:.2f} | {cosine:.6f} |")
 
 
+def time_interfaces(name: str, file: Path) -> None:
+    from openai import OpenAI
+
+    import runtime_host
+
+    command = "runtime-host", "serve", name, "--port", "0", "--quantize", "q8_0", "--log-level", "warning"
+    with ExitStack() as stack:
+        server = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        stack.callback(server.terminate)
+        address = next(found[0] for line in server.stderr or () if (found := re.search(r"http://\S+/v1", line)))
+        client = stack.enter_context(OpenAI(base_url=address, api_key="none"))
+        model = stack.enter_context(runtime_host.load(name, quantize="q8_0"))
+        ways = {
+            "Python": partial(model.embed, truncate=True),
+            "HTTP": lambda texts: client.embeddings.create(model=name, input=texts, extra_body={"truncate": True}),
+        }
+        sizes = [(["How is green tea made?"], 200), (mixed_texts(file, 200), 5), (mixed_texts(file, 2000), 1)]
+        print("| ms | 1 text | 200 | 2,000 |\n|---|---|---|---|")
+        for way, run in ways.items():
+            times = [median(repeat(partial(run, texts), number=1, repeat=rounds)) for texts, rounds in sizes]
+            print(f"| {way} |", *(f"{1000 * seconds:,.1f} |" for seconds in times))
+
+
 def main() -> None:
     import runtime_host
 
@@ -84,7 +111,10 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=32, help="the peer's batch size")
     parser.add_argument("--texts", type=int, default=384)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--interfaces", action="store_true")
     arguments = parser.parse_args()
+    if arguments.interfaces:
+        return time_interfaces(arguments.model, arguments.text)
     ours, theirs = Pipe()
 
     def ask(label: str, texts: list[str]) -> Any:

@@ -19,7 +19,9 @@ from runtime_host.routing import resolve
 from runtime_host.spec import Artifact, LoadError, Options, Passage, TickPlan
 from runtime_host.verify.reference import ReferenceDevice
 from runtime_host_cpu_amx.device import CpuDevice
+from runtime_host_metal_mlx.device import MlxDevice
 from support.embedders import ENCODERS, MINILM, mixed_texts, save_embedder, write
+from support.interpreter import cuda_device
 from support.tiny_models import edit_config
 
 TEXTS = mixed_texts(6, 24)
@@ -54,6 +56,13 @@ def test_cross_encoders(tmp_path, family):
     pairs = [(TEXTS[1][:20], text[:100]) for text in TEXTS]
     wanted = CrossEncoder(str(save_embedder(tmp_path, family, "score")), device="cpu").predict(pairs, batch_size=1)
     np.testing.assert_allclose(embedded(tmp_path, pairs)[:, 0], wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("opening", [cuda_device, MlxDevice])
+def test_other_devices_need_only_the_lowerings(tmp_path, opening):
+    folder, texts = save_embedder(tmp_path, "mpnet", "mean", "Normalize", positions=34), ["tea", "the cat"]
+    found, wanted = (embedded(folder, texts, device, quantize="q8_0") for device in (opening(), None))
+    assert (found * wanted).sum(1).min() > 0.999
 
 
 def test_mpnet_has_the_buckets_of_transformers():

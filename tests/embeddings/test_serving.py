@@ -4,6 +4,7 @@ import base64
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ import runtime_host
 from runtime_host.chat import RequestError
 from runtime_host.routing import resolve
 from runtime_host.routing.resolve import _has_settings
+from runtime_host.serving import Unavailable
+from runtime_host.serving.worker import Limits
 from support.embedders import MINILM, RERANKER, mixed_texts, save_embedder, write
 from support.openapi import needs_specification, problems
 from support.servers import serving
@@ -50,6 +53,17 @@ def test_a_vector_is_the_same_alone_in_a_batch_and_among_other_requests(server, 
     np.testing.assert_allclose(together[::4], oracle.encode(TEXTS[::4]), atol=1e-5)
     with ThreadPoolExecutor(8) as pool:
         assert (np.concatenate([*pool.map(lambda text: vectors(server, text), TEXTS[::3])]) == together[::3]).all()
+
+
+def test_tokens_are_counted(server):
+    def counted():
+        with closing(server.send("/metrics")) as connection:
+            text = connection.getresponse().read().decode()
+        return float(re.search(rf'prompt_tokens_total{{model="{MINILM}"}} (.*)', text)[1])
+
+    before = counted()
+    vectors(server, ["tea", "green tea"])
+    assert counted() == before + 7
 
 
 def test_base64_is_the_floats_in_little_endian(server):
@@ -132,6 +146,10 @@ def test_prompts_and_the_rest_of_the_wording_from_python(tmp_path):
             ({"input_type": "document"}, oracle.encode_document(texts)),
         ):
             np.testing.assert_allclose(model.embed(iter(texts), truncate=True, **settings), wanted, atol=1e-4)
+        model._model.worker.limits = Limits(request_seconds=0.05)
+        with pytest.raises(Unavailable, match="--request-timeout"):
+            model.embed(["tea " * 10] * 2000)
+        model._model.worker.limits = Limits()
         assert model.embed("tea").shape == (64,) and model.embed([]).shape == (0, 64)
         for call, message in (
             (lambda: model.embed("tea", dimension=3), "dimension"),

@@ -29,6 +29,7 @@ ONLY: Mapping[str, tuple[object, ...]] = {
     "rank_fields": (["text"],),
     "truncation_side": ("right",),
     **dict.fromkeys(("instruction", "messages", "normalize", "normalized", "raw_scores", "task", "use_activation"), ()),
+    **dict.fromkeys(("output_dimension", "top_k", "truncation"), ()),
 }
 """Other servers' fields, and the values of each that ask for nothing more than is done anyway."""
 Asked = TypeVar("Asked", bound=Checked)

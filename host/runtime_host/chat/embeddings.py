@@ -1,12 +1,14 @@
 """Vectors of texts, and the ranking of documents for a query."""
 
 import asyncio
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
+from runtime_host.serving import Unavailable
 from runtime_host.spec import Floats, Passage, Vectors
 
 from .checked import Checked, RequestError
@@ -139,9 +141,13 @@ async def _run(model: Model, passages: Iterable[Passage], priority: int) -> Floa
         for number, errand in waiting:
             results[number] = await model.worker.run("embed", errand, priority, first=not number)
 
+    seconds = model.worker.limits.request_seconds
     tasks = [asyncio.create_task(take_turns()) for _ in errands[:OPEN_ERRANDS]]
     try:
-        await asyncio.gather(*tasks)
+        await asyncio.wait_for(asyncio.gather(*tasks), seconds if seconds < math.inf else None)
+    except TimeoutError:
+        message = f"The inputs took over {seconds:g} seconds, the limit of --request-timeout. Send fewer at once."
+        raise Unavailable(message, "request_timeout", 504) from None
     finally:
         for task in tasks:
             task.cancel()

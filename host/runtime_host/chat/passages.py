@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
 
 from tokenizers import Encoding
 
@@ -35,15 +34,16 @@ class Passages:
     def of_texts(self, texts: Sequence[str]) -> Iterator[Passage]:
         own = encode(self._tokenizer, self._worded(self._prompt), True).ids if self._prompt else []
         prompt = len(own) - (bool(own) and own[-1] in self._model.vocabulary.special)
-        for index, encoding in self._encodings([self._worded(self._prompt + text) for text in texts]):
-            tokens, _ = self._fitted(index, encoding, None)
+        for index, encoding in self._encodings([self._worded(self._prompt + text) for text in texts], special=True):
+            tokens, _ = self._fitted(index, encoding, len(encoding), None)
             yield self._passage(index, tokens, prompt=min(prompt, len(tokens) - 1))
 
     def of_pairs(self, query: str, documents: Sequence[str], each: int | None) -> Iterator[Passage]:
         """`each` is the most tokens to keep of a document."""
-        query = self._worded(self._prompt + query)
-        for index, encoding in self._encodings([(query, self._worded(document)) for document in documents]):
-            yield self._passage(index, *self._fitted(index, encoding, each))
+        asked = encode(self._tokenizer, self._worded(self._prompt + query))
+        for index, document in self._encodings([*map(self._worded, documents)], special=False):
+            pair = self._tokenizer.post_process(asked, document)
+            yield self._passage(index, *self._fitted(index, pair, len(asked), each))
 
     def _worded(self, text: str) -> str:
         """Of a text that is far too long, only enough to show that, or to cut it to size."""
@@ -52,24 +52,25 @@ class Passages:
             size *= 4
         return text[:size].lower() if self._lower else text[:size]
 
-    def _encodings(self, inputs: Sequence[str] | Sequence[tuple[str, str]]) -> Iterator[tuple[int, Encoding]]:
+    def _encodings(self, texts: Sequence[str], special: bool) -> Iterator[tuple[int, Encoding]]:
         step = -(-_TOKENS_AT_ONCE // self._limit)
-        for start in range(0, len(inputs), step):
-            yield from enumerate(encode_all(self._tokenizer, inputs[start : start + step], True), start)
+        for start in range(0, len(texts), step):
+            yield from enumerate(encode_all(self._tokenizer, texts[start : start + step], special), start)
 
-    def _fitted(self, index: int, encoding: Encoding, most_second: int | None) -> tuple[list[int], int]:
+    def _fitted(self, index: int, encoding: Encoding, first: int, most_second: int | None) -> tuple[list[int], int]:
         """The tokens, and how many are of the second type. Special ones stay, and the longer of a pair is cut first."""
         tokens, types = encoding.ids, encoding.type_ids
         if len(tokens) <= self._limit and most_second is None:
             return tokens, sum(types)
-        parts = encoding.sequence_ids
-        special, first, second = parts.count(None), parts.count(0), min(parts.count(1), most_second or len(parts))
-        self._check(index, special + first + second)
+        own = [at for at, added in enumerate(encoding.special_tokens_mask) if not added]
+        special, one, other = len(tokens) - len(own), own[:first], own[first:]
+        second = len(other[:most_second])
+        self._check(index, special + len(one) + second)
         if (room := self._limit - special) < encoding.n_sequences:
             raise RequestError(f"A limit of {self._limit} tokens leaves no room for text.", "truncate_prompt_tokens")
-        first = min(first, max(room - second, (room + (first > second)) // 2))
-        sizes, seen = {None: special, 0: first, 1: min(second, room - first)}, {None: count(), 0: count(), 1: count()}
-        kept = [at for at, part in enumerate(parts) if next(seen[part]) < sizes[part]]
+        first = min(len(one), max(room - second, (room + (len(one) > second)) // 2))
+        cut = {*one[first:], *other[min(second, room - first) :]}
+        kept = [at for at in range(len(tokens)) if at not in cut]
         return [tokens[at] for at in kept], sum(types[at] for at in kept)
 
     def _check(self, index: int, tokens: int) -> None:
