@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import sys
@@ -35,6 +36,12 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_unconfigure():
+    """Triton would report what is frozen as leaked. Commands that ran in this process have asked to freeze at exit."""
+    atexit.unregister(gc.freeze)
+    gc.unfreeze()
 
 
 def pytest_configure(config):

@@ -29,7 +29,7 @@ def test_an_eliza_bundle_is_served_with_what_can_run(model, tmp_path):
     litert = {"path": "text/absent.litertlm", "sha256": sha256(b""), "ctx": 262144, "runtimeClass": "litert-lm"}
     manifest = save_eliza(tmp_path / "whole", {"files.text": [litert, gguf]}, text=content, mtp=content)
     with serving(manifest) as server:
-        assert "drafts draft_model" in server.log and "no backend can run them: voice (voice.gguf), asr" in server.log
+        assert "drafts draft_model" in server.log and "drafter are served: voice (voice.gguf), asr" in server.log
         reply = server.client.chat.completions.create(model=str(manifest), messages=user("Hi"), seed=1, max_tokens=8)
     done = command("run", save_eliza(tmp_path / "odd", text=content), "Hi", "--seed", 1, "--max-tokens", 8)
     assert done.returncode == 0 and "drafter is not loaded" in done.stderr and "is not a GGUF file" in done.stderr

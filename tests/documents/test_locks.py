@@ -8,10 +8,12 @@ import pytest
 from runtime_host.chat import Request
 from runtime_host.chat.template import Template
 from runtime_host.chat.vocabulary import load_tokenizer
-from runtime_host.documents import DocumentError, read_lock, read_lock_document, runtime_mismatch
+from runtime_host.documents import DocumentError, model_manifest, read_lock, read_lock_document, runtime_mismatch
 from runtime_host.documents.hitch_model import identify
 from runtime_host.documents.ids import content_id
+from runtime_host.spec import Artifact
 from support.documents import FORMATS, GONE, changed, hitch_lock, hitch_model, hitch_runtime, own_lock, save, sealed
+from support.embedders import save_embedder, write
 from support.servers import command
 from support.text_models import TEMPLATE, save_text_model, user
 
@@ -112,3 +114,11 @@ def test_a_pinned_date_changes_nothing_else_in_a_prompt(tmp_path):
         literal = Template(tokenizer, source.replace("DATE", repr(date.strftime(form))))
         request = Request.parse({"messages": user("Hi")})
         assert pinned.render(request) == literal.render(request)
+
+
+@pytest.mark.parametrize("name", ["1_Pooling/config.json", "modules.json", "config_sentence_transformers.json"])
+def test_what_decides_an_embedding_is_part_of_its_model(tmp_path, name):
+    artifact = Artifact(save_embedder(tmp_path, "bert"))
+    locked = model_manifest(artifact, None)
+    write(tmp_path / name, {})
+    assert any(name in problem.cause for problem in model_manifest(artifact, None).differences(locked))

@@ -30,7 +30,7 @@ PASSAGE = (
 
 @pytest.fixture(scope="module", params=["wikitext", "passage"])
 def oracle(request):
-    """The model's folder, some windows of text, and their float32 logprobs."""
+    """The model's folder, some windows of text, and for each its float32 odds and their mean entropy."""
     if request.param == "wikitext" and not WIKITEXT.exists():
         pytest.skip(f"{WIKITEXT.name} is not beside the repository")
     folder = resolve("HuggingFaceTB/SmolLM2-135M-Instruct").path
@@ -41,7 +41,12 @@ def oracle(request):
         windows = np.array([encode(PASSAGE)])
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        return folder, windows, [model(torch.tensor(window)[None]).logits[0].log_softmax(-1) for window in windows]
+        logprobs = (model(torch.tensor(window)[None]).logits[0].log_softmax(-1) for window in windows)
+        return folder, windows, [(odds := each.exp(), cross_entropy(odds, each)) for each in logprobs]
+
+
+def cross_entropy(odds, logprobs):
+    return -torch.einsum("tv,tv->t", odds, logprobs).double().mean()
 
 
 @pytest.mark.parametrize(
@@ -64,8 +69,8 @@ def test_mean_kl_divergence(oracle, quantize, kv_cache, limit):
     with closing(CpuDevice()) as device:
         program = compile_graph(model.decoder, device, 256, 256, quantize)
         sequences = Sequences(device, model.spaces, longest=WINDOW)
-        for window, theirs in zip(windows, expected, strict=True):
+        for window, (odds, entropy) in zip(windows, expected, strict=True):
             ours = torch.from_numpy(sequences.run(program, [window])[0]).log_softmax(-1)
-            divergences.append((theirs.exp() * (theirs - ours)).sum(-1).mean())
+            divergences.append(cross_entropy(odds, ours) - entropy)
     print(f"weights {quantize or 'bf16'}, KV {kv_cache}: mean KL {np.mean(divergences):.6f}")
     assert np.mean(divergences) <= limit

@@ -2,6 +2,7 @@ import pytest
 
 from runtime_host.models import load_model
 from runtime_host.routing import resolve
+from runtime_host.routing.bundles import select
 from runtime_host.spec import LoadError
 
 
@@ -19,3 +20,9 @@ def test_a_damaged_index_in_the_hubs_cache_is_named(tiny, tmp_path, monkeypatch,
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path)
     with pytest.raises(LoadError, match=r"index\.json"):
         load_model(resolve("org/model").path)
+
+
+@pytest.mark.parametrize("name", ["~nobody-at-all/model", "~nobody-at-all/manifest.json"])
+def test_a_home_that_does_not_exist_is_named(name):
+    with pytest.raises(LoadError, match=f"Cannot look for {name}"):
+        select(name)

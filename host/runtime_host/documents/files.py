@@ -9,6 +9,7 @@ from pathlib import Path
 
 from runtime_host.models.digests import Digest, Stamp
 from runtime_host.models.gguf.tensors import PART
+from runtime_host.models.recipe import read_modules
 from runtime_host.models.shards import shard_files
 from runtime_host.spec import LoadError, available_threads
 
@@ -28,13 +29,19 @@ READ = (
     "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
 )
 """What loading a folder may read. A README, an export for another runtime, or a lock beside them decides nothing."""
 
 
 def model_files(model: Path) -> list[Path]:
     if model.is_dir():
-        files = {file for pattern in READ for file in model.glob(pattern) if not file.is_dir()}
+        folders = {model}
+        with suppress(LoadError):  # Only an embedding model has modules.
+            folders.update(module.folder for module in read_modules(model))
+        files = {file for folder in folders for pattern in READ for file in folder.glob(pattern) if not file.is_dir()}
         with suppress(LoadError):  # Loading reports a folder without weights. An index may put its shards anywhere.
             files.update(shard_files(model))
         return sorted(files)

@@ -16,7 +16,6 @@ from runtime_host.spec import (
     Program,
     RecurrentSpace,
     Strategy,
-    Weight,
 )
 
 from .lowering import compile_graph, lower, shrinks, with_spaces
@@ -55,8 +54,7 @@ def load_strategy(device: Device, model: Model, info: EngineInfo, strategy: Stra
 
 def _compile(device: Device, model: Model, info: EngineInfo, format: Format | None) -> Program:
     graph = lower(model.sampler, device, format)
-    size = sum(weight.size for weight in {x for op in graph.ops for x in vars(op).values() if isinstance(x, Weight)})
-    if size > (free := device.free_bytes()):
+    if (size := graph.weight_bytes) > (free := device.free_bytes()):
         raise LoadError(
             f"The draft's weights need {size >> 20:,} MiB, and {free >> 20:,} are free. Try --draft lookup."
         )

@@ -128,7 +128,7 @@ class Recipe(NamedTuple):
 
 def read_recipe(folder: Path) -> Recipe:
     """Any of the files may be absent."""
-    modules = _modules(folder) if (folder / MODULES).exists() else []
+    modules = read_modules(folder) if (folder / MODULES).exists() else []
     pooling = read_json(modules[1].folder / "config.json", Pooling) if modules[1:] else None
     wording = _optional(folder / "config_sentence_transformers.json", Wording)
     reading = _optional(folder / "sentence_bert_config.json", Reading)
@@ -151,7 +151,7 @@ def activated(x: Op, torch_class: str) -> Op:
     raise LoadError(f"the activation function {torch_class!r} is not supported")
 
 
-def _modules(folder: Path) -> list[Module]:
+def read_modules(folder: Path) -> list[Module]:
     modules: list[Module] = []
     for listed in read_json(folder / MODULES, RootModel[list[_Listed]]).root:
         kind, path = listed.type.rpartition(".")[2], PurePath(listed.path)

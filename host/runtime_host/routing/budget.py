@@ -77,8 +77,7 @@ def of_files(artifact: Artifact) -> Budget:
 
 def of_graph(graph: Graph, device: Device, context: int | None, accelerated: bool) -> Budget:
     """The weights in the formats that they will run in, and keys and values for one request."""
-    weights = sum(weight.size for weight in weights_of(graph))
-    tokens = context or DEFAULT_CONTEXT
+    weights, tokens = graph.weight_bytes, context or DEFAULT_CONTEXT
     pages = {
         space: pages_for(space.window or tokens) if isinstance(space, KVSpace) else 1 for space in spaces_of(graph)
     }

@@ -2,14 +2,13 @@
 
 import os
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from runtime_host.spec import Artifact, LoadError, Strategy
 
 from .choice import choose_backend
 from .plugins import discover
-from .resolve import resolve
+from .resolve import path_of, resolve
 
 if TYPE_CHECKING:
     from runtime_host.documents import Bundle, Component
@@ -37,7 +36,7 @@ class Selection(NamedTuple):
 
 def select(model: str, backend: str | None = None, with_drafter: bool = False) -> Selection:
     """A bundle's files are held to their hashes if they are to be loaded. The others need not even be there."""
-    file = Path(model).expanduser()
+    file = path_of(model)
     if file.suffix.lower() != ".json" or file.is_dir():
         return Selection(resolve(model))
 
@@ -49,7 +48,7 @@ def select(model: str, backend: str | None = None, with_drafter: bool = False) -
     check_files(bundle, filter(None, (text, drafter)))
     notices = list(bundle.notices)
     if idle := [f"{part.role} ({part.artifact.path.name})" for part in bundle.others if part.role != "drafter"]:
-        notices.append(f"Not loaded, since no backend can run them: {', '.join(idle)}.")
+        notices.append(f"Not loaded, since only a bundle's text model and drafter are served: {', '.join(idle)}.")
     return Selection(text.artifact, bundle, drafter.artifact if drafter else None, tuple(notices))
 
 

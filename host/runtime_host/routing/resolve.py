@@ -57,7 +57,7 @@ def offline() -> Iterator[None]:
 
 def resolve(model: str, update: bool = False) -> Artifact:
     """The hub is asked only about what is not cached, or with `update`."""
-    path = _path(model)
+    path = path_of(model)
     single = SINGLE_FILES.get(path.suffix.lower())
     if path.is_file() and single:
         return Artifact(path.absolute(), single)
@@ -78,7 +78,7 @@ def resolve(model: str, update: bool = False) -> Artifact:
 
 def resolve_adapter(adapter: str) -> Path:
     """The folder of a PEFT adapter."""
-    path = _path(adapter)
+    path = path_of(adapter)
     if path.is_dir():
         return path.absolute()
     if path.exists() or not HUB_ID.fullmatch(adapter):
@@ -93,7 +93,7 @@ def resolve_adapter(adapter: str) -> Path:
         return download(adapter, ADAPTER)
 
 
-def _path(name: str) -> Path:
+def path_of(name: str) -> Path:
     """One that the system can be asked about."""
     try:
         (path := Path(name).expanduser()).exists()

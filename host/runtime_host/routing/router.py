@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakSet
@@ -122,10 +122,8 @@ class Router:
         """Open the model through a Gate, which the Engine then owns. Raises Unverified."""
         device = _Weighed(gate, self, accelerated=bool(target.hardware))
         engine = open_engine(cast(Device, device), self.artifact, self.options)
-        with ExitStack() as stack:
-            stack.callback(engine.close)
+        with _closed_on_failure(engine):
             certificate = self._drafting(engine)
-            stack.pop_all()
         self.footprint = device.footprint
         return engine, certificate, device.budgets[0]
 
@@ -163,15 +161,15 @@ class Router:
         memory = self.weigh(budget.of_files(self.artifact))
         if self.dry:
             return Route(backend.name, None, memory, opaque_record(backend.name), notices=_warning(memory))
-        engine = backend.open(self.artifact, self.options)
-        if type(engine).__module__.startswith("runtime_host.executor"):
-            engine.close()
-            raise LoadError(f"{backend.name} must list its Device in `targets`, so that it can be verified.")
-        check_engine(engine, backend.name)
+        with _closed_on_failure(engine := backend.open(self.artifact, self.options)):
+            if type(engine).__module__.startswith("runtime_host.executor"):
+                raise LoadError(f"{backend.name} must list its Device in `targets`, so that it can be verified.")
+            check_engine(engine, backend.name)
+            certificate = self._drafting(engine)
         info = engine.describe()
         record = opaque_record(backend.name, info.arithmetic_id)
         self.footprint = Footprint(budget.file_bytes(self.artifact), info.pages * info.page_bytes)
-        return Route(backend.name, None, memory, record, engine, self._drafting(engine), _warning(memory))
+        return Route(backend.name, None, memory, record, engine, certificate, _warning(memory))
 
     def _drafting(self, engine: Engine) -> Certificate | None:
         """Part of opening, since a drafter's kernels may fail too."""
@@ -269,6 +267,15 @@ def open_gate(site: Site, target: Target, again: bool = False) -> Gate:
         return Gate(target.open(), site, target, again)
     except Exception as error:
         raise Unverified(f"It cannot be opened: {explain(error)}") from error
+
+
+@contextmanager
+def _closed_on_failure(engine: Engine) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        getattr(engine, "close", lambda: None)()  # Its failure may be that it lacks this very hook.
+        raise
 
 
 def opaque_record(backend: str, arithmetic_id: str = "unknown") -> Record:

@@ -58,3 +58,4 @@ if __name__ == "__main__":
     threading.Thread(target=exit_with_host, daemon=True).start()
     with suppress(ConnectionError):
         main(Host(int(sys.argv[1])))
+    gc.unfreeze()  # Or Triton would report what is frozen as leaked.

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from numbers import Integral
+from typing import Literal, NamedTuple, Protocol, get_args, get_type_hints, runtime_checkable
 
 from .artifact import Artifact
 from .device import Device
@@ -38,6 +39,12 @@ class Options:
     """Where a runtime that brings its own graph is to run it."""
 
     def __post_init__(self) -> None:
+        for name, hint in get_type_hints(Options).items():
+            kind, value = get_args(hint)[0], getattr(self, name)
+            if value is not None and (choices := get_args(kind)) and value not in choices:
+                raise LoadError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+            if value is not None and kind is int and not (isinstance(value, Integral) and int(value) > 0):
+                raise LoadError(f"{name} must be a whole number above 0, not {value!r}.")
         if self.mem_fraction_static is not None and not 0 < self.mem_fraction_static <= 1:
             raise LoadError(f"mem_fraction_static must be above 0 and at most 1, not {self.mem_fraction_static}.")
 

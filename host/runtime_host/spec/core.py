@@ -88,6 +88,11 @@ class Graph:
                 done[finished] = None
         return tuple(done)
 
+    @property
+    def weight_bytes(self) -> int:
+        """Of its weights, each counted once. Adapters are left out."""
+        return sum(each.size for each in {x for op in self.ops for x in vars(op).values() if isinstance(x, Weight)})
+
 
 @op
 class Input(Op):

@@ -8,6 +8,8 @@ import signal
 import sys
 import traceback
 
+from runtime_host.spec import LoadError
+
 from .checks import Checker
 from .process import PATIENCE_SECONDS, RAISED, Job
 from .records import Check
@@ -30,6 +32,8 @@ def main() -> None:
             signal.alarm(PATIENCE_SECONDS)
             try:
                 check = checker.check(name)
+            except (MemoryError, OSError, LoadError):
+                raise  # These say something of the machine today, and nothing of the kernel.
             except Exception as error:
                 cause = " ".join(traceback.format_exception_only(error)[-1].split())
                 check = Check(status="fail", report=f"it raised {cause}")

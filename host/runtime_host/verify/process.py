@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 PATIENCE_SECONDS = 300
 """For one check, compiling included."""
 RAISED = 70
-"""The exit status after an exception outside the checks."""
+"""The exit status after an exception that is no kernel's fault."""
 
 
 class Site(NamedTuple):
@@ -48,10 +48,12 @@ class Ended(Exception):
 
     def __init__(self, status: int, last_line: str) -> None:
         self.raised = status == RAISED
-        self.lasting = status not in (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGALRM)
+        self.lasting = status not in (RAISED, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGALRM)
         """A process that was stopped from outside, or ran out of memory or time, may fare better another day."""
         if status == -signal.SIGALRM:
             super().__init__(f"it did not finish in {PATIENCE_SECONDS} seconds")
+        elif self.raised:
+            super().__init__(f"it raised {last_line}")
         elif status < 0:
             super().__init__(f"it crashed ({signal.strsignal(-status)})")
         else:
