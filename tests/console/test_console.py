@@ -35,7 +35,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(folder, "--context", 2048, key=KEY) as running:
+    with serving(folder, "--context", 2048, "--named-only", key=KEY) as running:
         yield running
 
 

@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(folder, WHISPER, "--backend", "cpu_amx", "--draft", "off") as running:
+    with serving(folder, WHISPER, "--backend", "cpu_amx", "--draft", "off", "--named-only") as running:
         yield running
 
 
@@ -35,6 +35,11 @@ def copied(page, within):
     within.get_by_role("button", name="Copy").click()
     expect(within.get_by_role("button", name="Copied")).to_be_visible()
     return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_each_view_offers_the_models_of_its_kind(page):
+    expect(page.locator("#chat-model option")).to_have_text(["model"])
+    expect(page.locator("#audio-model option")).to_have_text(["whisper-tiny"])
 
 
 def test_a_dropped_image_reaches_the_model(page, server, folder):

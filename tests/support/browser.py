@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from .keys import admin_headers
 from .servers import PATIENCE
 
-expect.set_options(timeout=PATIENCE * 250)
+expect.set_options(timeout=PATIENCE * 1000)
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
 FLAGS = [

@@ -10,6 +10,7 @@ from fastapi import Request as HttpRequest
 
 from runtime_host.chat import Catalogue, Request, Stream
 from runtime_host.chat.resident import Resident
+from runtime_host.routing.pulled import kind_of
 from runtime_host.serving import Unavailable
 
 from . import receipts
@@ -55,6 +56,7 @@ def _card(http: HttpRequest, name: str, resident: Resident) -> Json:
         "created": http.app.state.started,
         "owned_by": "runtime-host",
         "max_model_len": resident.context,
+        "kind": kind_of(resident.recipe.name),
         "loaded": resident.phase == "active",
     }
 

@@ -14,6 +14,7 @@ import click
 import runtime_host
 
 from .conversation import SETTINGS, Conversation, image_part
+from .group import Sectioned
 from .options import SMALL_MODEL, examples, model_flags, stay_light
 from .output import note
 
@@ -23,6 +24,7 @@ SILENCE_SECONDS = 2
 
 
 @click.command(
+    cls=Sectioned,
     params=[click.Option([f"--{name.replace('_', '-')}"], **each) for name, each in SETTINGS.items()],
     epilog=examples(
         f"run {SMALL_MODEL}",

@@ -3,11 +3,15 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from runtime_host.models import ARCHITECTURES, SIGHTED, Identity
 from runtime_host.models.bert import FAMILIES
 from runtime_host.models.checkpoint import read_json
+from runtime_host.models.embedding import embeds
+from runtime_host.models.whisper import is_whisper
 from runtime_host.spec import LoadError
 
 from .resolve import HUB_ID, gguf_models, labelled, offline, resolve
@@ -24,6 +28,15 @@ def pulled_models() -> dict[str, str | None]:
                 if not Path(name).exists():  # Else the name would lead to that path.
                     found[name] = _objection(name, resolve(name).path)
     return found
+
+
+@cache
+def kind_of(model: str) -> Literal["chat", "speech", "embedding"]:
+    """Without loading it. Rerankers count as embedding models, and whatever is not a folder as a chat model."""
+    with offline(), suppress(LoadError, OSError):
+        path = resolve(model).path
+        return "embedding" if embeds(path) else "speech" if is_whisper(path) else "chat"
+    return "chat"
 
 
 def _objection(name: str, path: Path) -> str | None:

@@ -1,6 +1,6 @@
 // Upload a recording, and show its transcript as it is made.
 
-import { $, acceptDrops, announce, button, copyButton, kept, make, offer, tell } from "./dom.js";
+import { $, acceptDrops, announce, button, copyButton, make, offerKind, tell } from "./dom.js";
 import { events } from "./server.js";
 import { bytes, clock, rounded, seconds } from "./units.js";
 
@@ -9,8 +9,7 @@ let file = null;
 let running = null;
 
 export function offerModels(models) {
-  const names = models.map((model) => model.id);
-  offer($("audio-model"), names, kept.get("audio-model") ?? names.find((name) => /whisper/i.test(name)));
+  offerKind($("audio-model"), $("no-speech"), models, "speech");
 }
 
 function choose([chosen]) {
@@ -56,7 +55,7 @@ function finish({ text: subtitles, languages, duration }, text, spent) {
     !text && "No speech was heard",
     ...languages.map(({ code }) => `Language ${code}`),
     `${clock(duration)} of audio in ${seconds(spent)}`,
-    `${rounded(duration / spent)}× real time`,
+    `${rounded(duration / spent)}×\u00a0real\u00a0time`,
   ];
   announce(($("transcript-facts").textContent = line.filter(Boolean).join(" · ")));
 }
@@ -76,6 +75,5 @@ form.onsubmit = async (event) => {
   [running, heard.hidden, $("transcribe").textContent] = [null, true, "Start"];
 };
 player.onloadedmetadata = () => (player.hidden = false); // The server reads more formats than a browser plays.
-$("audio-model").onchange = ({ target }) => kept.set("audio-model", target.value);
 $("audio-file").onchange = ({ target }) => choose(target.files);
 acceptDrops($("audio-view"), choose);

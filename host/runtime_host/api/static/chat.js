@@ -1,9 +1,9 @@
 // The conversation, and the request for each reply.
 
 import { put, take } from "./composer.js";
-import { $, announce, kept, offer, tell } from "./dom.js";
+import { $, announce, kept, offerKind, tell } from "./dom.js";
 import { events } from "./server.js";
-import { fill, settings } from "./settings.js";
+import { settings } from "./settings.js";
 import { questionElement, ReplyView } from "./turns.js";
 import { count, plural, rounded, seconds } from "./units.js";
 
@@ -21,9 +21,11 @@ const STARTERS = {
 const [scroller, problem] = [$("scroller"), $("chat-problem")];
 let turns = [];
 let running = null;
+let unloaded = new Set();
 
 export function offerModels(models) {
-  offer($("chat-model"), models.map((model) => model.id), kept.get("chat-model"));
+  offerKind($("chat-model"), $("no-chat"), models, "chat");
+  unloaded = new Set(models.filter((model) => !model.loaded).map((model) => model.id));
 }
 
 /** Replace the turns from `start` on with `messages`, and get a reply. Returns false, with all as it was, if none began. */
@@ -32,7 +34,7 @@ async function ask(messages, start = turns.length) {
   const [before, elements] = [turns, [...$("turns").children]];
   const turn = { message: { role: "assistant", content: "" }, model: $("chat-model").value };
   const { signal } = (running = new AbortController());
-  const view = {};
+  let view;
   tell(problem);
   $("send").textContent = "Stop";
   try {
@@ -42,10 +44,11 @@ async function ask(messages, start = turns.length) {
     for (const message of messages) add({ message });
     const history = [...(system ? [{ role: "system", content: system }] : []), ...turns.map((each) => each.message)];
     turn.json = !!fields.response_format;
-    view.reply = add(turn);
+    view = add(turn);
+    if (unloaded.delete(turn.model)) view.waitFor("Loading the model");
     scroller.scrollTop = scroller.scrollHeight;
     const body = { model: turn.model || undefined, messages: history, ...fields };
-    turn.note = await listen(body, signal, turn.message, () => view.reply.draw());
+    turn.note = await listen(body, signal, turn.message, () => view.draw());
   } catch (error) {
     turn.note = signal.aborted ? "Stopped" : "Broken off";
     if (!signal.aborted) tell(problem, error.message);
@@ -53,7 +56,7 @@ async function ask(messages, start = turns.length) {
   const said = turn.message.content || turn.message.reasoning_content || turn.message.tool_calls;
   const began = said || !(signal.aborted || problem.textContent);
   if (began) {
-    following(() => end(view.reply));
+    following(() => end(view));
     kept.set("chat-model", turn.model);
     announce(`${turn.message.content} ${turn.message.tool_calls ? "The model calls a tool." : ""} ${turn.note}`);
     if (!kept.set("turns", turns)) tell(problem, "The conversation is now too large to last through a reload of this tab.");
@@ -131,7 +134,6 @@ $("draft").onkeydown = (event) => {
   event.preventDefault();
   if (!running) send();
 };
-$("chat-model").onchange = ({ target }) => kept.set("chat-model", target.value);
 $("new-chat").onclick = async () => {
   running?.abort();
   while (running) await new Promise((resolve) => setTimeout(resolve));
@@ -141,11 +143,14 @@ $("new-chat").onclick = async () => {
   $("draft").focus();
 };
 for (const starter of document.querySelectorAll("[data-starter]")) {
-  const { text, tools, schema } = STARTERS[starter.dataset.starter];
-  const written = (value) => (value ? JSON.stringify(value, null, 2) : "");
   starter.onclick = () => {
-    if (tools || schema) fill({ tools: written(tools), schema: written(schema) });
-    if (!$("draft").value || Object.values(STARTERS).some((each) => each.text === $("draft").value)) $("draft").value = text;
+    const { tools, schema } = $("settings").elements;
+    for (const [part, field] of Object.entries({ text: $("draft"), tools, schema })) {
+      const written = ({ [part]: value = "" }) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+      const own = field.value && !Object.values(STARTERS).map(written).includes(field.value);
+      if (!own) field.value = written(STARTERS[starter.dataset.starter]);
+      field.dispatchEvent(new Event("input", { bubbles: true }));
+    }
     $("draft").focus();
   };
 }

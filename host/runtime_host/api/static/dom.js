@@ -48,6 +48,16 @@ export function offer(select, values, preferred, label = String) {
   select.replaceChildren(...values.map((value) => new Option(label(value), value, false, value === chosen)));
 }
 
+/** Offer the models of one kind, each by the end of its name if no other ends so. With none, `lack` is shown. */
+export function offerKind(select, lack, models, kind) {
+  const names = models.filter((model) => model.kind === kind).map((model) => model.id);
+  const end = (name) => name.split("/").findLast(Boolean);
+  const label = (name) => (names.some((other) => other !== name && end(other) === end(name)) ? name : end(name));
+  offer(select, names, kept.get(select.id), label);
+  select.onchange = () => kept.set(select.id, select.value);
+  lack.hidden = names.length > 0;
+}
+
 export function acceptDrops(element, take) {
   element.addEventListener("dragover", (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;

@@ -85,4 +85,4 @@ export async function shown() {
   }
 }
 
-poll(() => !$("models-view").hidden, shown);
+poll(() => !document.hidden && !$("models-view").hidden, shown);

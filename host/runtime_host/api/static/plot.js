@@ -3,8 +3,7 @@
 import { make, write } from "./dom.js";
 
 export const WINDOW = 120;
-const LONGEST_GAP = 5;
-/** Seconds. A line is broken where the tab was out of view. */
+const LONGEST_GAP = 5; // Seconds. A line is broken where the server did not answer, or the browser put the tab to sleep.
 
 function svg(tag, attributes) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);

@@ -103,11 +103,11 @@ async function checked(response) {
   throw new Error(answer?.error?.message ?? `The server answered ${response.status} ${response.statusText}.`);
 }
 
-/** Run `task` each second while the tab is in view and `wanted()`, never twice at once. */
+/** Run `task` each second that it is `wanted()`, never twice at once. */
 export async function poll(wanted, task) {
   for (;;) {
     const second = new Promise((resolve) => setTimeout(resolve, 1000));
-    if (!document.hidden && wanted()) await task();
+    if (wanted()) await task();
     await second;
   }
 }

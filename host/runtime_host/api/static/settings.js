@@ -19,12 +19,7 @@ const CHIPS = {
 
 const given = () => Object.fromEntries([...new FormData(form)].filter(([, value]) => value.trim()));
 
-export function fill(values) {
-  for (const [name, value] of Object.entries(values)) form.elements[name].value = value;
-  changed();
-}
-
-export function reveal(open) {
+function reveal(open) {
   form.hidden = !open;
   $("show-settings").ariaExpanded = open;
 }
@@ -63,4 +58,5 @@ form.oninput = changed;
 form.onreset = () => setTimeout(changed);
 form.onsubmit = (event) => event.preventDefault();
 $("show-settings").onclick = () => reveal(form.hidden);
-fill(kept.get("settings") ?? {});
+for (const [name, value] of Object.entries(kept.get("settings") ?? {})) form.elements[name].value = value;
+changed();

@@ -18,6 +18,7 @@ export class ReplyView {
   #calls = make("div.stack");
   #drawn = new Map();
   #callViews = [];
+  #waiting = null;
 
   constructor(turn) {
     this.turn = turn;
@@ -27,7 +28,13 @@ export class ReplyView {
     this.element = make("article.assistant", { ariaBusy: "true" }, parts);
   }
 
+  /** Say why nothing comes yet. */
+  waitFor(reason) {
+    this.#waiting = this.element.appendChild(make("p.faint", reason));
+  }
+
   draw() {
+    this.#waiting?.remove();
     const { content, reasoning_content: reasoning = "", tool_calls: calls = [] } = this.turn.message;
     const thinking = !content && !calls.length;
     if (reasoning && this.#thinking.hidden) Object.assign(this.#thinking, { hidden: false, open: thinking });
