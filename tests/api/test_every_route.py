@@ -82,7 +82,7 @@ def server(tmp_path_factory, hub):
     if LONG:
         folders |= {name: make(root / name) for name, make in OTHER_KINDS.items()}
     flags = [f"--alias={name}={folder}" for name, folder in folders.items()]
-    flags += ["--backend=cpu_amx", "--draft=lookup", "--log-level=debug", "--admission-port=0"]
+    flags += ["--backend=cpu_amx", f"--draft={'auto' if LONG else 'off'}", "--log-level=debug", "--admission-port=0"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
         patch.setenv("HF_HUB_CACHE", str(root / "hub"))
@@ -164,14 +164,14 @@ def test_the_deepest_body_that_is_read_breaks_no_route(server):
             assert status in (200, 400), (label, name, reply)
 
 
-def test_schemathesis_finds_no_500_on_the_api_or_under_admin(server):
+def test_schemathesis_finds_no_500_on_the_api_or_under_admin(server, subtests):
     for label, operation in server.operations.items():
         headers = admin_headers() if " /admin/" in label else server.headers
         goods = [good for good in GOOD.get(label, ()) if good.get("model", "m") in server.names]
         for good in goods or [None]:
-            statuses = fuzz(operation, headers, good and good.copy, EXAMPLES, SEED)
-            print(label, dict(statuses))
-            assert not good or statuses[200] + statuses[201], label
+            with subtests.test(label):
+                print(label, statuses := dict(fuzz(operation, headers, good and good.copy, EXAMPLES, SEED)))
+                assert not good or statuses.keys() & {200, 201}
     assert server.call("/v1/chat/completions", CHAT)[0] == 200
 
 

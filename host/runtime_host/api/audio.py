@@ -60,6 +60,8 @@ async def _answer(http: HttpRequest, translate: bool) -> Response:
     speech = Speech.parse(settings | {"translate": translate}, strict=False)
     _, model = await hold_model(http, fields.get("model"))
     transcription, style = await Transcription.start(model, file, speech), delivery.response_format
+    meter, visit, name = http.app.state.meter, http.state.visit, model.worker.model
+    http.scope["held"].callback(lambda: meter.add(visit, name, audio_seconds=round(transcription.done)))
     if delivery.stream:
         return StreamingResponse(_events(transcription, style), headers=EVENT_HEADERS, media_type="text/event-stream")
     transcript = await unless_disconnected(transcription.whole(), http.receive)

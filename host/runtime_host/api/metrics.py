@@ -33,6 +33,7 @@ TOKENS = {
 COUNTERS = TOKENS | {
     "drafted_tokens": "Guessed tokens that the model has checked.",
     "accepted_tokens": "Guessed tokens that were right.",
+    "audio_seconds": "Of recordings that were transcribed.",
     "preemptions": "Times that a reply gave up its lane, to resume later.",
     "restarts": "Workers started in place of one that died or hung.",
 }
