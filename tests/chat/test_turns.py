@@ -34,8 +34,8 @@ def test_turn_two_reuses_turn_one(tmp_path, architecture, template):
 
 def test_a_server_finds_its_prefixes_on_disk_after_a_restart(tmp_path):
     folder, replies = chat_model(tmp_path / "model", "qwen3_5"), []
-    for _ in range(2):
-        with serving(folder, "--cache-disk", "50MB", "--backend", "cpu_amx") as server:
+    for fresh in False, True:
+        with serving(folder, "--cache-disk", "50MB", "--backend", "cpu_amx", fresh=fresh) as server:
             messages = SYSTEM + user(f"{tmp_path} " * 5)
             replies.append(
                 server.client.chat.completions.create(model=str(folder), messages=messages, max_tokens=9, seed=1)

@@ -65,7 +65,7 @@ def test_two_starts_give_the_same_bytes_and_each_starts_with_an_empty_cache(fold
         assert ask(server, cache_salt="mine") == (reply, True)
     moved = shutil.copytree(folder, tmp_path / "moved")
     (moved / "README.md").write_text("This decides nothing.")
-    with serving(moved, "--lock", lock, "--threads", 1) as server:
+    with serving(moved, "--lock", lock, "--threads", 1, fresh=True) as server:
         assert ask(server) == (reply, False)
 
 

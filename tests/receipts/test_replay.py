@@ -50,7 +50,7 @@ def test_sampled_unseeded_replies_made_under_load_replay_after_a_restart(tmp_pat
         (MESSAGES, asked | {"messages": user("Go on."), "max_tokens": 900, "stream": True}, 6)
     ]
     flags = "--backend", "cpu_amx", "--context", 1024, "--chat-template", template
-    with serving(SMOL, *flags) as server, ThreadPoolExecutor(len(requests)) as pool:
+    with serving(SMOL, *flags, fresh=True) as server, ThreadPoolExecutor(len(requests)) as pool:
         *whole, cut = pool.map(lambda each: answered(server, *each), requests)
     assert len({receipt["outputHash"] for receipt in whole}) == len(whole) and cut["status"] == "cancelled"
     for receipt, body in ((whole[3], chat), (cut, requests[-1][1])):

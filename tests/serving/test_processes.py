@@ -60,7 +60,7 @@ def test_a_worker_that_is_stuck_loading_does_not_outlive_its_host(tmp_path, numb
 @pytest.fixture(scope="module")
 def idle(tmp_path_factory):
     folder = save_text_model(tmp_path_factory.mktemp("model"))
-    with serving(folder, folder, "--context", 100, "--kv-tokens", 200, "--quantize", "q8_0") as server:
+    with serving(folder, folder, "--context", 100, "--kv-tokens", 200, "--quantize", "q8_0", fresh=True) as server:
         assert server.events("/v1/completions", {"prompt": "a"})[-1] == "[DONE]"
         yield server, folder
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import openai
 import psutil
 
+from .forking import Forked, can_fork
 from .scripted import search_path
 
 COMMAND = str(Path(sys.executable).with_name("runtime-host"))
@@ -43,10 +44,32 @@ def environment(**variables):
         yield os.environ | {"PYTHONPATH": search_path(Path(folder))} | variables
 
 
+@contextmanager
+def _started(line, env, output, errors, fresh):
+    """Its input is empty. It is killed at the end."""
+    with open(os.devnull) as nothing:  # noqa: PTH123
+        if not fresh and can_fork(line, env):
+            process = Forked(line, env, [stream.fileno() for stream in (nothing, output, errors)])
+        else:
+            process = subprocess.Popen(line, env=env, stdin=nothing, stdout=output, stderr=errors)
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
 def command(*arguments, stdin="", **variables):
     with environment(**variables) as env:
         line = [COMMAND, *map(str, arguments)]
-        return subprocess.run(line, env=env, input=stdin, capture_output=True, text=True, timeout=PATIENCE)
+        if stdin or variables:
+            return subprocess.run(line, env=env, input=stdin, capture_output=True, text=True, timeout=PATIENCE)
+        with tempfile.NamedTemporaryFile() as output, tempfile.NamedTemporaryFile() as errors:
+            with _started(line, env, output, errors, fresh=False) as process:
+                status = process.wait(PATIENCE)
+            return subprocess.CompletedProcess(
+                line, status, *(Path(each.name).read_text() for each in (output, errors))
+            )
 
 
 class Server:
@@ -87,15 +110,12 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, key=None, wait=True):
+def serving(*arguments, key=None, wait=True, fresh=False):
     with environment() as env, tempfile.NamedTemporaryFile() as log:
         line = [COMMAND, "serve", "--port", "0", *map(str, arguments), *(["--api-key", key] if key else [])]
-        with subprocess.Popen(line, env=env, stdout=log, stderr=log) as process:
-            try:
-                server = Server(process, Path(log.name), key)
-                if wait:
-                    server.wait()
-                yield server
-                assert "Traceback" not in server.log, server.log
-            finally:
-                process.kill()
+        with _started(line, env, log, log, fresh) as process:
+            server = Server(process, Path(log.name), key)
+            if wait:
+                server.wait()
+            yield server
+            assert "Traceback" not in server.log, server.log
