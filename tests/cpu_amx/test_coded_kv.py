@@ -173,7 +173,7 @@ def test_a_head_that_has_no_whole_runs_is_refused(format):
 
 @pytest.mark.parametrize("isa", TUNED, ids=lambda isa: isa.name)
 def test_turboquant_q4_looks_up_its_keys_in_registers(isa):
-    kernel = Attention(CodedHeads(codecs_for("turboquant_q4", 32), 1, 32), 1, 1.0, True, None)
+    kernel = Attention(CodedHeads(codecs_for("turboquant_q4", 32), 1, 32), 1, 1.0, True)
     assembly = Compiler(isa).assembly(kernel)
     assert ("tbl" if "neon" in isa.features else "vpshufb") in assembly
     assert "\tbl\t" not in assembly and "movabsq\t$__" not in assembly, "it calls a library"

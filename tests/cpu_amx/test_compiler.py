@@ -31,7 +31,7 @@ INSTRUCTIONS = {
 def test_each_instruction_set_gets_its_own_instructions(isa):
     compiler, (floats, integers), heads = Compiler(isa), INSTRUCTIONS[isa.name], PlainHeads("bf16", 2, 64)
     assert floats in (product := compiler.assembly(Product("bf16")))
-    assert floats in compiler.assembly(Attention(heads, 2, 0.125, True, None))
+    assert floats in compiler.assembly(Attention(heads, 2, 0.125, True))
     assert integers in compiler.assembly(Product("q8_0"))
     assert integers in compiler.assembly(Product("q4_0"))
     assert ("ldtilecfg" in product) == isa.amx

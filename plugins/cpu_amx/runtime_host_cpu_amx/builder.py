@@ -291,9 +291,10 @@ class Builder:
         pool, plan, query_heads = self._shop.pool(op.space), self._feed.attention(op), op.width // op.space.head_size
         slots, group = max(self._feed.most_rows, self._feed.most_picks) + SPARE_SLOTS, query_heads // op.space.heads
         partials = self._between_phases("partials", slots * query_heads * Partials(op.space.head_size).bytes)
-        kernel = Attention(pool.heads, group, op.scale, op.causal, op.window)
+        kernel = Attention(pool.heads, group, op.scale, op.causal)
         stored = address(pool.base), pool.page_bytes, op.layer * pool.layer_bytes
-        arguments = Attention.Arguments._make((plan.item_count, plan.items, *self._at(op.queries), *stored, partials))
+        words = plan.item_count, plan.items, *self._at(op.queries), *stored, partials, op.window or 2**40
+        arguments = Attention.Arguments._make(words)
         self.scratch_bytes = max(self.scratch_bytes, kernel.scratch_bytes())
         self.stages.append(Stage(plan.item_count, op.space.heads, [self._call(kernel, arguments)]))
         self._by_row(op, Merge(query_heads, pool.heads), self._new(op), partials, plan.slots)

@@ -47,7 +47,6 @@ class Attention:
     group: int
     scale: float
     causal: bool
-    window: int | None
 
     class Arguments(NamedTuple):
         item_count: Word
@@ -60,6 +59,8 @@ class Attention:
         page_bytes: Word
         layer: Word
         partials: Word
+        window: Word
+        """It is no constant, so that the code which was verified on a short one is the code that serves."""
 
     def scratch_bytes(self) -> int:
         partial = Partials(self.heads.size).bytes
@@ -193,4 +194,4 @@ class _Task:
 
     def _visible(self, line: Value) -> tuple[Value, Value]:
         end = self.item.end + line // self.group if self.kernel.causal else self.item.end
-        return (end - self.kernel.window).at_least(0) if self.kernel.window else self.k.number(0), end
+        return (end - self.a.window).at_least(0), end
