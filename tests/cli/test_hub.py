@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from support.adapters import save_adapter
+from support.chat_models import chat_model
 from support.gguf_files import converted, vocabulary, write
 from support.servers import command
 from support.terminals import terminal
@@ -139,3 +141,16 @@ def test_a_gguf_is_chosen_by_its_label_and_fetched_with_all_its_parts(hub, tmp_p
     assert "has several GGUF models named Q4_0. It has: a-Q4_0, b-Q4_0." in fetched("org/model:Q4_0")
     assert "has no GGUF models named Q4_K. It has: F32/m-F32, a-Q4_0" in fetched("org/model:Q4_K")
     assert "Choose one as org/model:QUANT" in fetched("org/model")
+
+
+def test_an_adapter_is_fetched_by_its_id_and_is_the_same_as_its_folder(hub, tmp_path):
+    base = chat_model(tmp_path / "base", "llama")
+    adapter = save_adapter(tmp_path / "adapter", base, size=3)
+    hub.files = {file.name: file.read_bytes() for file in adapter.iterdir()} | {"adapter_model.bin": b"a pickle"}
+    options = "--backend", "cpu_amx", "--draft", "off", "--temperature", 0, "--max-tokens", 12, "--lora"
+    fetched, local = (run(base, hub.server_port, tmp_path, *options, source) for source in ("org/model", adapter))
+    assert (fetched.returncode, fetched.stdout) == (0, local.stdout)
+    assert {file.name for file in tmp_path.glob("cache/*/snapshots/*/*")} == {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    }
