@@ -4,7 +4,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: serve test test-install lint
+.PHONY: serve test test-install test-extras lint
 
 # For example: make serve MODEL=path/to/folder ARGS="--port 8080"
 serve: .venv/installed
@@ -13,9 +13,13 @@ serve: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-# Builds the sdist and the wheel, and installs them as users do. It downloads packages.
+# Builds the sdist and the wheel, and installs the wheel as users do. It downloads packages.
 test-install: .venv/installed-dev
-	$(BIN)/pytest -m install tests/install $(ARGS)
+	$(BIN)/pytest -m 'install and not extras' tests/install $(ARGS)
+
+# Installs the last commit from a git URL, and then each extra. It takes minutes and gigabytes.
+test-extras: .venv/installed-dev
+	$(BIN)/pytest -m extras tests/install $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

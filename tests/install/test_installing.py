@@ -1,20 +1,25 @@
 """What users get: the sdist, the wheel built from it, and fresh environments outside the checkout.
 
-These download packages and take minutes, so `make test` leaves them to `make test-install`.
+These download packages, so `make test` leaves them to `make test-install`, and the slow ones to `make test-extras`.
 """
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
 import venv
 import zipfile
+from contextlib import contextmanager
 from email import message_from_bytes
+from importlib.metadata import version
 
 import pytest
 
+from runtime_host.kit.tiny import save_tiny_model
+from support.cluster import PRIVATE, cluster
 from support.manual import MODEL, PROJECT, ROOT, Reader
 
 pytestmark = pytest.mark.install
@@ -43,23 +48,50 @@ def wheel(built):
     return wheel
 
 
-@pytest.fixture
-def install(tmp_path):
-    """Makes an environment with nothing built from source but this project, and gives a Reader who works in it."""
+@contextmanager
+def fresh(folder):
+    """A way to install into a new environment, from wheels alone, which gives a Reader who works in it."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    scripts = tmp_path / "venv" / "bin"
+    scripts = folder / "venv" / "bin"
+    venv.create(scripts.parent, symlinks=True)
+    for tool in TOOLS:
+        (scripts / tool).symlink_to(shutil.which(tool))
 
     def install(*requirements):
-        if not scripts.exists():
-            venv.create(scripts.parent, symlinks=True)
-            for tool in TOOLS:
-                (scripts / tool).symlink_to(shutil.which(tool))
         pip = [sys.executable, "-m", "pip", "--python", scripts / "python", "install", "--quiet", "--no-compile"]
-        subprocess.run([*pip, "--only-binary", ":all:", *requirements], env=environment, cwd=tmp_path, check=True)
-        return Reader(tmp_path, environment | {"PATH": str(scripts)})
+        subprocess.run([*pip, "--only-binary", ":all:", *requirements], env=environment, cwd=folder, check=True)
+        return Reader(folder, environment | {"PATH": str(scripts)})
 
-    yield install
-    shutil.rmtree(scripts.parent)
+    try:
+        yield install
+    finally:
+        shutil.rmtree(scripts.parent)
+
+
+@pytest.fixture
+def install(tmp_path):
+    with fresh(tmp_path) as install:
+        yield install
+
+
+@pytest.fixture(scope="module")
+def from_git(tmp_path_factory):
+    """The last commit is installed. A way to add to it, and its Reader."""
+    with fresh(tmp_path_factory.mktemp("git")) as install:
+        yield install, install(f"git+{ROOT.as_uri()}")
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny") / "model")
+
+
+def fetch(reader, path, *flags):
+    return reader.run("curl", "--fail", "--noproxy", "*", *flags, f"http://127.0.0.1:{reader.port}{path}")
+
+
+def hint(refusal):
+    return re.search(r"pip install '(runtime-host\[\w+\])'", refusal)[1]
 
 
 def backends(reader):
@@ -104,21 +136,49 @@ def test_the_base_install_follows_the_readme_without_torch_or_a_compiler(install
     assert "runtime-host[mlx]" in found["metal_mlx"] and "runtime-host[litert]" in found["litert"]
     with reader.serving(MODEL):
         body = {"model": MODEL, "messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 10}
-        address = f"http://127.0.0.1:{reader.port}/v1/chat/completions"
-        reply = json.loads(reader.run("curl", "--noproxy", "*", "--json", json.dumps(body), address))
+        reply = json.loads(fetch(reader, "/v1/chat/completions", "--json", json.dumps(body)))
+        files = re.findall(r'(?:src|href)="/?([\w/.-]+\.(?:js|css))"', fetch(reader, "/"))
+        assert files and all(fetch(reader, f"/{file}") for file in files)
     assert "Paris" in reply["choices"][0]["message"]["content"] and reply["system_fingerprint"].startswith("cpu_amx/")
     assert any(list(install("openai", "anthropic").follow(ROOT / "README.md")))
 
 
-def test_a_git_url_installs_and_the_hint_for_an_extra_then_works(install):
-    reader = install(f"git+{ROOT.as_uri()}")
-    assert "Paris" in ask(reader)
-    install(backends(reader)["litert"].split("'")[1])
+@pytest.mark.extras
+def test_a_git_url_installs(from_git):
+    assert "Paris" in ask(from_git[1])
+
+
+@pytest.mark.extras
+def test_the_litert_extra_adds_its_backend(from_git):
+    install, reader = from_git
+    install(hint(backends(reader)["litert"]))
     assert "Hello there." in ask(reader, model=ROOT / "tests/litert/tiny.litertlm", question="Hi")
 
 
-def test_the_mlx_extra_adds_its_backend(install, wheel, tmp_path):
-    from runtime_host.kit.tiny import save_tiny_model
+@pytest.mark.extras
+def test_the_mlx_extra_adds_its_backend(from_git, tiny):
+    install, reader = from_git
+    install(hint(backends(reader)["metal_mlx"]))
+    assert ask(reader, "--backend", "metal_mlx", model=tiny) == ask(reader, "--backend", "reference", model=tiny)
 
-    reader, model = install(f"{wheel}[mlx]"), save_tiny_model(tmp_path / "model")
-    assert ask(reader, "--backend", "metal_mlx", model=model) == ask(reader, "--backend", "reference", model=model)
+
+@pytest.mark.extras
+def test_the_ray_extra_adds_replicas(from_git, tiny):
+    install, reader = from_git
+    install(hint(reader.run("sh", "-c", f"! runtime-host serve {tiny} --port 0 --ray auto 2>&1")))
+    reader.environment |= PRIVATE
+    with (
+        cluster(reader.environment, python="python") as ray,
+        reader.serving(str(tiny), "--ray", ray.address, "--replicas", "2"),
+    ):
+        assert json.loads(fetch(reader, "/v1/completions", "--json", '{"prompt": "a", "max_tokens": 2}'))["choices"]
+
+
+@pytest.mark.extras
+def test_the_cuda_extra_brings_all_that_its_kernels_import(from_git):
+    """With the tests' own torch, which may be a CPU build. Running them needs a GPU."""
+    install, reader = from_git
+    importing = "python -c 'import runtime_host_cuda.device, runtime_host_cuda.gpu'"
+    assert "ModuleNotFoundError" in reader.run("sh", "-c", f"! {importing} 2>&1")
+    install("runtime-host[cuda]", f"torch=={version('torch').partition('+')[0]}")
+    reader.run("sh", "-c", importing)

@@ -33,11 +33,11 @@ class Cluster(NamedTuple):
 
 
 @contextmanager
-def cluster(environment, cpus=2):
+def cluster(environment, cpus=2, python=sys.executable):
     """All that joins it needs PRIVATE too."""
     with tempfile.TemporaryDirectory(prefix="ray") as folder:
         line, pipes = (
-            [sys.executable, "-P", __file__, folder, str(cpus)],
+            [python, "-P", __file__, folder, str(cpus)],
             dict.fromkeys(["stdin", "stdout"], subprocess.PIPE),
         )
         with subprocess.Popen(line, env=environment | PRIVATE, text=True, **pipes) as process:

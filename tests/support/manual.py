@@ -59,6 +59,7 @@ class Reader:
     """Runs examples in `folder`. A server runs on a free port in place of 8000, until the next one is started."""
 
     def __init__(self, folder, environment):
+        self.environment = environment
         self._place = {"cwd": folder, "env": environment, "stdin": subprocess.DEVNULL, "text": True}
         self._folder, self._server = folder, ExitStack()
         with socket.create_server(("127.0.0.1", 0)) as free:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import re
 import signal
 import socket
@@ -51,6 +52,7 @@ def join(address: str, replicas: int, models: int, threads: int | None, gpus: fl
     """Call it once, on the main thread. By default, the replicas of all the models share out the cluster's CPUs."""
     if address != "auto":
         _reach(address)
+    os.environ.setdefault("RAY_gcs_server_port_wait_time_s", "1")  # One try at a port that is not Ray's.
     handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
@@ -71,7 +73,6 @@ def join(address: str, replicas: int, models: int, threads: int | None, gpus: fl
             "needed. Add nodes, or lower --replicas, --threads or --replica-gpus."
         )
     logging.getLogger("ray.serve").addFilter(lambda record: False)  # What matters comes back to us as an error.
-    serve.start(proxy_location="Disabled")
     return Cluster(replicas, cpus, gpus, ray.util.placement_group([{"memory": 1}]))
 
 
@@ -180,6 +181,7 @@ class Deployment:
             graceful_shutdown_timeout_s=SAVING_SECONDS,
             logging_config={"enable_access_log": False},
         )
+        serve.start(proxy_location="Disabled")  # Else deploying would start it, with an HTTP port on every node.
         target = serve.RunTarget(replica.bind(cluster.token), self.name, route_prefix=None)
         [handle] = serve.run_many([target], wait_for_applications_running=False)
         self._handle: Any = handle
