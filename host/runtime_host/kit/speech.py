@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime_host.spec import SAMPLE_RATE, Artifact, DeviceBackend, Heard, Samples, TickPlan, Window
+from runtime_host.spec import SAMPLE_RATE, Artifact, DeviceBackend, Heard, Samples, Window
 
-from .rules import Breach, Inapplicable, Topic, expect, expect_equal
+from .rules import Inapplicable, Topic, expect, expect_equal
 from .subject import NEAR, Driver, Subject
 from .tiny import INNER, LAYERS, WIDTH, byte_tokenizer, save_model
 
@@ -66,20 +66,7 @@ def warble(seconds: float, seed: int = 0) -> Samples:
 
 
 def hear(driver: Driver, windows: Mapping[int, Window]) -> dict[int, Heard]:
-    """Open an errand for each, and tick until all have ended."""
-    for errand, window in windows.items():
-        driver.engine.transcribe(errand, window)
-    heard: dict[int, Heard] = {}
-    for _ in range(len(windows) * driver.info.context):
-        driver.sequence += 1
-        plan = TickPlan(driver.sequence, errands=[errand for errand in windows if errand not in heard])
-        for errand, result in driver.engine.tick(plan).outcomes:
-            if not isinstance(result, Heard):
-                raise Breach(f"a window ended with: {result}")
-            heard[errand] = result
-        if len(heard) == len(windows):
-            return heard
-    raise Breach("a window never ended")
+    return driver.errands("transcribe", windows)
 
 
 @SPEECH.rule("Window")
