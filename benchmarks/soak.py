@@ -161,10 +161,12 @@ def run(soak: Soak, server: psutil.Process, clients: int, seconds: float) -> lis
     problems += [f"{each['id']} is still held" for each in cards if each["activeRequests"] or each["waitingRequests"]]
     if not soak.outcomes["answered"] or cards[0]["loads"] != 1 or cards[1]["loads"] < 2:
         problems.append("it needs answers, one load of the first model, and several of the second")
+    thirds = [samples[SAMPLES * third // 3 : SAMPLES * (third + 1) // 3] for third in (1, 2)]
+    # Like with like, since the server holds the second model's tokenizer only while that is loaded.
+    parts = ([[row for row in rows if bool(row[2]) == loaded] for rows in thirds] for loaded in (True, False))
+    alike = next(filter(all, parts), thirds)
     for column, name in enumerate(["the server", "the first worker"]):
-        # The server holds the second model's tokenizer only while that is loaded.
-        thirds = [samples[SAMPLES * third // 3 : SAMPLES * (third + 1) // 3] for third in (1, 2)]
-        before, after = (median(row[column] for row in ([row for row in rows if row[2]] or rows)) for rows in thirds)
+        before, after = (median(row[column] for row in rows) for rows in alike)
         print(f"Memory of {name}: {before:.0f} MB in the middle third, {after:.0f} MB in the last.")
         if after > before * (1 + MOST_GROWTH):
             problems.append(f"the memory of {name} grew by over {MOST_GROWTH:.0%}")

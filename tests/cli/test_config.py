@@ -51,7 +51,7 @@ def test_the_command_line_and_the_environment_override_it(tmp_path, monkeypatch)
         ("memory = 12", "with a unit"),
         ('named-only = "no"', "true or false"),
         ("max-queue = 1\nmax_queue = 2", "twice"),
-        ("version = 2", "reads version 1"),
+        ("version = 2", "reads version = 1, not 2"),
         ("\nport = ", "line 2|end of document"),
     ],
 )

@@ -17,7 +17,9 @@ def read_config(context: click.Context, option: click.Parameter, file: Path | No
     params = {_key(each): each for each in context.command.params if each is not option and each.name}
     settings = _parse(file)
     if (version := settings.pop("version", VERSION)) != VERSION or type(version) is not int:
-        raise click.ClickException(f"{file}: version is {version!r}, and this runtime-host reads version {VERSION}.")
+        raise click.ClickException(
+            f"{file}: this runtime-host reads version = {VERSION}, not {json.dumps(version, default=str)}."
+        )
     defaults: dict[str, Any] = {}
     for key, value in settings.items():
         if not (param := params.get(key.replace("_", "-"))):

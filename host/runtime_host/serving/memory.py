@@ -76,7 +76,7 @@ class Budget:
     def check(self, name: str, size: int) -> None:
         if self.strict and size > self.limit:
             raise TooLarge(
-                f"{name} needs at least {-(-size >> 20):,} MiB, and --memory allows {self.limit >> 20:,}. "
+                f"{name} needs at least {-(-size >> 20):,} MiB, and --memory allows {self.limit >> 20:,} MiB. "
                 "Raise that, or try --quantize q4_0."
             )
 
