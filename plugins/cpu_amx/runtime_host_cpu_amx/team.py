@@ -54,7 +54,8 @@ class Team:
     def _serve(self, thread: int) -> None:
         while not self._closed:
             self._help(self._address, thread, 0)
-            gate = self._shared[GATE // WORD]
+            if (gate := self._shared[GATE // WORD]) & 1:
+                continue  # A step began while it waited for the GIL, and nobody knew to wake it.
             while thread == 1 and not self._closed and gate == self._shared[GATE // WORD] and self.chore():
                 pass
             with self._alarm:
