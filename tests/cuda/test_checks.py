@@ -45,7 +45,7 @@ def subject():
 
 @pytest.mark.parametrize("rule", RULES[1:], ids=lambda rule: rule.name)
 def test_conformance(subject, rule):
-    if not EVERY and rule.name.startswith(("plans.", "sampling.seeding")):
+    if not EVERY and rule.name.startswith(("images.", "plans.", "sampling.seeding")):
         pytest.skip("it tries the executor more than the Device, and is slow when interpreted: set CUDA_EVERY_CHECK=1")
     ruling = judge(subject, rule)
     assert ruling.status == "pass", str(ruling)

@@ -5,10 +5,12 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from transformers import Idefics3ImageProcessorPil
 
 from runtime_host.chat.gallery import Picture, with_stand_ins
 from runtime_host.chat.pixels import cut
+from runtime_host.kit.tiny import save_tiny_model
 from runtime_host.models import load_model
 from runtime_host.models.idefics3 import Processor
 from runtime_host.scheduler import Job, Scheduler
@@ -84,6 +86,20 @@ def test_the_bits_are_the_same_batched_drafted_and_preempted(folder, engine):
         assert small.memory().held == 0
 
 
+def test_an_adapter_reads_images_as_its_merged_model_does(folder, engine, tmp_path):
+    name, rng = "model.text_model.layers.0.mlp.down_proj", np.random.default_rng(0)
+    down, up = (rng.standard_normal(shape, np.float32) / 4 for shape in ((2, 96), (64, 2)))
+    pairs = {f"base_model.model.{name}.lora_{part}.weight": each for part, each in zip("AB", (down, up), strict=True)}
+    save_file(pairs, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
+    weights = load_file(file := vision_model(tmp_path / "merged") / "model.safetensors")
+    save_file(weights | {f"{name}.weight": weights[f"{name}.weight"] + up @ down}, file)
+    generation = Generation(1, alternatives=0, adapter=engine.lora_load([tmp_path])[0].handle)
+    [drawn] = engine.schedule([job_of(engine, folder, 1, picture(), generation=generation)])[1].tokens
+    [wanted] = oracle_logprobs(file.parent, oracle_inputs(folder, [picture()]), [drawn.token])
+    assert drawn.logprob == pytest.approx(wanted[drawn.token], abs=2e-4)
+
+
 def test_a_job_carries_all_that_another_engine_needs_to_resume_it(folder, engine):
     whole = engine.schedule([job := job_of(engine, folder, 1, picture())])[1].tokens
     with closing(cpu_engine(folder)) as other:
@@ -136,6 +152,11 @@ def test_the_disk_tier_tells_images_apart(folder, tmp_path):
 
     (first, _), (other, wrongly), (again, restored) = run(0), run(1), run(0)
     assert first == again != other and restored and not wrongly
+
+
+def test_a_text_model_says_that_it_reads_no_images(tmp_path):
+    with closing(cpu_engine(save_tiny_model(tmp_path))) as engine:
+        assert "reads only text" in engine.describe().capability("images")
 
 
 def test_a_folder_needs_its_processors_settings(tmp_path):

@@ -11,13 +11,12 @@ import psutil
 import pytest
 
 import runtime_host
-from runtime_host.chat import RequestError
 from runtime_host.chat.images import MOST_IMAGE_BYTES, MOST_IMAGES
-from runtime_host.kit.tiny import save_tiny_model
 from runtime_host.serving import Unavailable
 from support.agents import CHAT, MESSAGES, RESPONSES
 from support.receipts import answered, changed_fields, replayed
 from support.servers import SHARED_DATA, command, serving
+from support.terminals import terminal
 from support.text_models import user
 from support.vision import asking, data_url, encoded, oracle_inputs, parts, picture, saved, vision_model
 
@@ -92,6 +91,18 @@ def test_every_interface_gives_one_reply(server, claude, local, folder, tmp_path
         assert local.chat(user(content), temperature=0, max_tokens=12).text == reply
     flags = "--image", files[0], "--image", files[1], "--temperature", 0, "--max-tokens", 12, "--backend", "cpu_amx"
     assert command("run", folder, "Both?", *flags).stdout.splitlines() == f"{reply}\n".splitlines()
+
+
+def test_a_chat_shows_an_image_once_and_saves_it(folder, tmp_path):
+    picture().save(file := tmp_path / "a photo.png")
+    with terminal("run", folder, "--backend", "cpu_amx", "--draft", "off", "--max-tokens", 1, "--no-history") as typed:
+        for line, shown in (f"/image {file}", "next"), ("One", "cut"), ("Two", "cut"), (f"/save {file}.json", "Wrote"):
+            typed.expect("\x1b[?2004h")
+            typed.type(f"{line}\r")
+            typed.expect(shown)
+    first, _, second, _ = json.loads((tmp_path / "a photo.png.json").read_text())["messages"]
+    assert first["content"] == [{"type": "image_url", "image_url": {"url": data_url(picture())}}, text("One")]
+    assert second["content"] == "Two"
 
 
 def test_a_tools_result_may_hold_an_image(server, claude):
@@ -205,10 +216,8 @@ def test_waiting_tiles_are_bounded(local, monkeypatch):
     assert local.chat(asking(picture(8)), max_tokens=1).usage.completion_tokens == 1
 
 
-def test_a_text_model_and_a_bad_file_are_named(tmp_path):
-    model = runtime_host.load(save_tiny_model(tmp_path), backend="cpu_amx", draft="off")
-    with model, pytest.raises(RequestError, match="reads only text"):
-        model.chat(asking(picture()))
+def test_run_names_a_bad_file_before_it_loads_the_model(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
     for name, cause in ("config.json", "none of JPEG"), ("absent.png", "No such file"):
         done = command("run", tmp_path, "Hi", "--image", tmp_path / name)
         assert done.returncode == 1 and name in done.stderr and cause in done.stderr

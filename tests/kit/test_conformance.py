@@ -39,6 +39,7 @@ def ruling(backend, name):
         ("evicts_all", "state.eviction", "when 1 page is protected"),
         ("no_adapter", "variants.adapters", "unloading an adapter that a lane has was accepted"),
         ("steers_at_once", "variants.steering", "ends before its steering starts"),
+        ("keeps_tiles", "images.bindings", "binding a released handle was accepted"),
         ("no_grammar", "grammars.obedience", "under `start: /[0-9]{3}"),
     ],
 )

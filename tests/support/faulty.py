@@ -245,6 +245,7 @@ ENGINES = {
             admits=[it._replace(generation=replace(it.generation, choice=it.lane)) for it in plan.admits]
         )
     ),
+    "keeps_tiles": {"media_release": hookimpl(lambda self, handle: None)},
     "no_namespaces": {"_best": lambda self, tokens, _, precision: Executor._best(self, tokens, "", precision)},
     "endless_leases": {"_count_tick": _slow_leases},
     "leaves_a_thread": {"close": hookimpl(_leaves_a_thread)},

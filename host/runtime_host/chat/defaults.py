@@ -44,6 +44,8 @@ def read_model_text(artifact: Artifact, embedded: Mapping[str, bytes] | None = N
         text = GgufText.of_model(path)
         return ModelText(text.tokenizer(), _sampling(text.sampling, path), text.end_tokens)
     tokenizer = load_tokenizer(path)
+    # A vision model may keep its template only with its processor.
+    tokenizer.chat_template = tokenizer.chat_template or _read(path / "chat_template.json").get("chat_template")
     return ModelText(tokenizer, default_sampling(path), end_tokens(path, tokenizer.eos_token_id))
 
 

@@ -88,19 +88,22 @@ def too_long(tokens: str, context: int, param: str) -> RequestError:
 
 
 def expanded(text: str, pictures: Pictures, tokenizer: Tokenizer, controls: Controls) -> tuple[str, list[Picture]]:
-    """With each image's text in place of its mark, and of the image token that the template wrote before that.
+    """With each image's text in place of the image token that the template wrote before its mark, or of the mark.
 
     Any other spelling of that token is someone's text. Also returns the pictures, in the order of the prompt.
     """
-    pieces = MARK.split(text)
-    texts, marks = pieces[::2], pieces[1::2]
-    if set(marks) != set(pictures):
+    *pieces, last = MARK.split(text)
+    if set(marks := pieces[1::2]) != set(pictures):
         raise RequestError("The chat template leaves out one of these images. Put it in a user's message.", "messages")
-    spelling = tokenizer.id_to_token(pictures[marks[0]].tiling.token) or ""
-    texts[:-1] = ("".join(each.rsplit(spelling, 1)) for each in texts[:-1])
-    pieces[::2] = (each.replace(spelling, controls.defuse(spelling)) for each in texts)
-    pieces[1::2] = (pictures[mark].tiling.text for mark in marks)
-    return "".join(pieces), [pictures[mark] for mark in marks]
+    spelling, whole = tokenizer.id_to_token(pictures[marks[0]].tiling.token) or "", list[str]()
+
+    def plain(text: str) -> str:
+        return text.replace(spelling, controls.defuse(spelling))
+
+    for piece, mark in zip(pieces[::2], marks, strict=True):
+        before, *after = piece.rsplit(spelling, 1)
+        whole += plain(before), pictures[mark].tiling.text, *after
+    return "".join([*whole, plain(last)]), [pictures[mark] for mark in marks]
 
 
 def with_stand_ins(tokens: list[int], pictures: Sequence[Picture]) -> tuple[list[int], list[tuple[int, Media]]]:

@@ -32,6 +32,7 @@ NEEDED = [
     "merges.txt",
     "tokenizer.model",
     "chat_template.jinja",
+    "chat_template.json",
     "preprocessor_config.json",
     "vocab.txt",
     "modules.json",
