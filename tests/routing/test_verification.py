@@ -11,6 +11,8 @@ from runtime_host.routing import discover
 from runtime_host.routing.router import Router
 from runtime_host.spec import Artifact, LoadError, Options, Strategy
 from runtime_host.verify import gate
+from support import starved
+from support.scripted import install
 from support.servers import COMMAND, PATIENCE
 
 SCHEMA = json.loads((Path(__file__).parents[2] / "schemas" / "verification-record.schema.json").read_bytes())
@@ -96,6 +98,16 @@ def test_a_failure_is_remembered_unless_it_came_from_outside(tiny, faulty, runs,
         with pytest.raises(LoadError, match=r"Attend\(.*it crashed"):
             opened(tiny)
     assert len(runs) == tries
+
+
+def test_a_machine_that_was_short_of_something_is_tried_again(tiny, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(install(tmp_path, starved=starved.__name__))
+    for error in starved.ERRORS:
+        monkeypatch.setenv("STARVED", error)
+        with pytest.raises(LoadError, match=rf"it raised \S*{error}: no room"):
+            opened(tiny, "starved")
+    monkeypatch.delenv("STARVED")
+    assert opened(tiny, "starved")[0].backend == "starved"
 
 
 def test_a_drafters_kernels_are_verified_too(tiny, faulty, runs):
