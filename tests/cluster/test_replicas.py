@@ -150,10 +150,13 @@ def test_errands_run_on_a_replica_which_does_not_outlive_its_host(ray, tmp_path)
         eventually(lambda: gone(worker.pid) and gone(actor.pid))
 
 
-def test_a_replica_with_other_arithmetic_is_kept_out(ray, tmp_path):
-    with replicated(ray, folder := save_text_model(tmp_path)) as server:
+def test_a_frozen_replica_is_left_and_one_with_other_arithmetic_is_kept_out(ray, tmp_path):
+    with replicated(ray, folder := save_text_model(tmp_path), "--hang-timeout", 3) as server:
         (folder / "drifting").touch()
-        workers(ray, folder)[0].parent().kill()
+        (actor := workers(ray, folder)[0].parent()).suspend()
+        assert [server.call("/v1/completions", {"prompt": prompt})[0] for prompt in "xy"] == [200, 200]
+        assert "silent for 3 seconds" in server.log
+        actor.kill()
         eventually(lambda: "is kept out" in server.log and "as its arithmetic id, where scripted is" in server.log)
         assert figures(server)["replicas"] == 1
         for prompt in "abc":

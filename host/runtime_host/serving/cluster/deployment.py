@@ -73,7 +73,13 @@ def join(address: str, replicas: int, models: int, threads: int | None, gpus: fl
             "needed. Add nodes, or lower --replicas, --threads or --replica-gpus."
         )
     logging.getLogger("ray.serve").addFilter(lambda record: False)  # What matters comes back to us as an error.
+    _start_serve()  # On another thread, its imports would race with the caller's.
     return Cluster(replicas, cpus, gpus, ray.util.placement_group([{"memory": 1}]))
+
+
+def _start_serve() -> None:
+    """Unless it is running. Deploying would start it too, but with an HTTP port on every node."""
+    serve.start(proxy_location="Disabled")
 
 
 def _reach(address: str) -> None:
@@ -181,7 +187,7 @@ class Deployment:
             graceful_shutdown_timeout_s=SAVING_SECONDS,
             logging_config={"enable_access_log": False},
         )
-        serve.start(proxy_location="Disabled")  # Else deploying would start it, with an HTTP port on every node.
+        _start_serve()
         target = serve.RunTarget(replica.bind(cluster.token), self.name, route_prefix=None)
         [handle] = serve.run_many([target], wait_for_applications_running=False)
         self._handle: Any = handle

@@ -122,6 +122,12 @@ class Fleet:
         with ThreadPoolExecutor(self._cluster.replicas) as threads:
             threads.map(Deployment.close, self._standings)
 
+    def patrol(self) -> None:
+        """Serve takes minutes to give up on a replica that has frozen."""
+        for deployment, member in [*self._members.items()]:
+            if member.drop_if_silent(seconds := self._order.hang_seconds):
+                self._lose(deployment, LoadError(f"It has been silent for {seconds:g} seconds."))
+
     def _gather(self, deadline: float) -> None:
         now = time.monotonic()
         if now > deadline:
@@ -216,6 +222,7 @@ class Fleet:
 
     def _read(self, member: Member, bulletin: Bulletin) -> None:
         progress, reports, returned, restarts = bulletin
+        member.heard = time.monotonic()
         member.work -= {job_id for job_id, _, _, _, finish, _ in progress if finish}
         if reports:
             member.running, member.waiting, member.pages = reports[-1].running, reports[-1].waiting, reports[-1].pages

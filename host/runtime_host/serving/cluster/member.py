@@ -1,6 +1,7 @@
 """One session of one replica, as the host sees it."""
 
 import asyncio
+import time
 from itertools import count
 from typing import Any
 
@@ -20,7 +21,10 @@ class Member:
         self.work: set[int] = set()
         """The jobs and errands that it has not ended."""
         self.running, self.waiting, self.pages = 0, 0, Memory(0, 0, info.pages)
+        self.heard = time.monotonic()
+        """When it last spoke, or was last seen to owe nothing."""
         self._outbox: list[Command] = []
+        self._owed = False
         self._sending: asyncio.Task[None] | None = None
         self._asked: dict[int, asyncio.Future[Any]] = {}
         self._ids, self._lost = count(-1, -1), False  # Jobs and errands have the other ids.
@@ -49,6 +53,15 @@ class Member:
         if answer := self._asked.pop(returned.id, None):
             answer.set_result(returned.outcome)
         return bool(answer)
+
+    def drop_if_silent(self, seconds: float) -> bool:
+        """Call it often while there is work."""
+        now, owed, self._owed = time.monotonic(), self._owed, bool(self.work or self._asked)
+        if not (owed and self._owed):
+            self.heard = now
+        if silent := now - self.heard > seconds:
+            self._deployment.dismiss(self._session)
+        return silent
 
     def lose(self) -> None:
         self._lost, self._outbox = True, []

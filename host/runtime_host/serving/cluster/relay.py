@@ -107,6 +107,11 @@ class Relay(Worker):
         self._reports.append(report._replace(progress=[]))
         self._news.set()
 
+    def _patrol(self) -> None:
+        """While it has work it is never silent for long, even if its worker is."""
+        super()._patrol()
+        self._news.set()
+
     def _give_up(self, failure: str) -> None:
         super()._give_up(failure)
         self._news.set()

@@ -19,7 +19,7 @@ class Replicas(Worker):
     def __init__(
         self, cluster: Cluster, model: str, options: Options, backend: str | None, draft: str, limits: Limits
     ) -> None:
-        """Each replica watches its own worker for a hang, and Serve watches the replica."""
+        """Each replica watches its own worker for a hang, and the fleet watches each replica."""
         theirs = replace(options, threads=cluster.cpus)
         order = Order(_absolute(model), theirs, backend, _absolute(draft), limits.hang_seconds)
         patient = limits._replace(hang_seconds=math.inf)
@@ -28,6 +28,10 @@ class Replicas(Worker):
     @property
     def replicas(self) -> int:
         return len(self._link.ready)
+
+    def _patrol(self) -> None:
+        self._link.patrol()
+        super()._patrol()
 
     def _resume(self, ticket_ids: Collection[int]) -> None:
         self.restarts, exact = self.restarts + 1, self.wait().info.capability("exact") is True
