@@ -4,7 +4,7 @@ python benchmarks/transcription.py CLIPS --peer PYTHON CONVERTED [--model MODEL]
 
 CLIPS is a folder with a transcripts.jsonl, whose lines have a `file` and its `text`. They are timed one by one, or
 with --minutes, joined by pauses into one file of that length. PYTHON is an interpreter that has faster-whisper, and
-CONVERTED is the model in its format. A turn runs from the file's path to its text, language detection included.
+CONVERTED is the model in its format. A turn runs from the file's path to its text.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import wave
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 Transcribe = Callable[[list[Path]], list[str]]
@@ -29,17 +30,18 @@ def be_the_peer(model: str, threads: str) -> None:
 
     whisper = WhisperModel(model, "cpu", compute_type="int8", cpu_threads=int(threads))
     for line in sys.stdin:
-        found = (whisper.transcribe(file, beam_size=1, temperature=0)[0] for file in json.loads(line))
+        files, language = json.loads(line)
+        found = (whisper.transcribe(file, language, beam_size=1, temperature=0)[0] for file in files)
         print(json.dumps(["".join(segment.text for segment in segments) for segments in found]), flush=True)
 
 
 @contextmanager
-def peer(python: str, model: str, threads: int) -> Iterator[Transcribe]:
+def peer(python: str, model: str, threads: int, language: str | None) -> Iterator[Transcribe]:
     command = [python, __file__, "--be-the-peer", model, str(threads)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def transcribe(files: list[Path]) -> list[str]:
-            print(json.dumps([*map(str, files)]), file=process.stdin, flush=True)
+            print(json.dumps([[*map(str, files)], language]), file=process.stdin, flush=True)
             return json.loads(process.stdout.readline())
 
         yield transcribe
@@ -80,6 +82,7 @@ def main() -> None:
     parser.add_argument("--peer", nargs=2, metavar=("PYTHON", "CONVERTED"))
     parser.add_argument("--model", default="openai/whisper-tiny")
     parser.add_argument("--minutes", type=float)
+    parser.add_argument("--language", help="by default, both sides detect it")
     parser.add_argument("--kv-cache")
     parser.add_argument("--at-once", type=int, default=1, help="how many of the files our side is sent together")
     parser.add_argument("--rounds", type=int, default=3)
@@ -91,11 +94,10 @@ def main() -> None:
         clips = joined(clips, given.minutes, folder / "long.wav") if given.minutes else clips
         model = stack.enter_context(runtime_host.load(given.model, quantize="q8_0", kv_cache=given.kv_cache))
         pool = stack.enter_context(ThreadPoolExecutor(given.at_once))
-        sides = {
-            "runtime-host": lambda files: [*pool.map(lambda file: model.transcribe(file, fallback=False).text, files)]
-        }
+        ours = partial(model.transcribe, language=given.language, fallback=False)
+        sides = {"runtime-host": lambda files: [transcript.text for transcript in pool.map(ours, files)]}
         if given.peer:
-            sides["faster-whisper"] = stack.enter_context(peer(*given.peer, available_threads()))
+            sides["faster-whisper"] = stack.enter_context(peer(*given.peer, available_threads(), given.language))
         seconds, texts = {name: [] for name in sides}, {}
         for transcribe in sides.values():
             transcribe(warm_up)
