@@ -26,10 +26,20 @@ def phrase(start, end, text):
     return Phrase(start, end, words, [300, *words, 301])
 
 
+def word(seconds, hertz=440):
+    """A tone that swells as syllables do."""
+    samples = tone(seconds, hertz=hertz)
+    return (samples * (0.6 + 0.4 * np.cos(np.arange(len(samples)) * (8 * np.pi / 16000)))).astype(np.int16)
+
+
+def hiss(seconds, level):
+    return np.random.default_rng(0).normal(0, level, seconds * 16000).astype(np.int16)
+
+
 def tones(window):
     """A phrase for each tone, which names its pitch. One that reaches the end of a full window is cut off."""
     blocks, phrases, at = np.add.reduceat(abs(window.samples), range(0, len(window.samples), 320), dtype=int), [], 0
-    for loud, run in groupby(blocks > 320 * 1000):
+    for loud, run in groupby(blocks > 320 * 700):
         start, at = at, at + len([*run]) * 320
         if loud:
             sound = window.samples[start:at]
@@ -57,7 +67,7 @@ def transcribe(samples, listen=tones, **settings):
 def recording(seconds, spans):
     samples = silence(seconds)
     for number, (start, end) in enumerate(spans, 1):
-        samples[start * 16000 : end * 16000] = tone(end - start, hertz=100 * number)
+        samples[start * 16000 : end * 16000] = word(end - start, hertz=100 * number)
     return samples
 
 
@@ -65,11 +75,12 @@ SPANS = [(0, 4), (9, 12), (27, 34), (36, 40), (140, 150), (151, 152)]
 
 
 @pytest.mark.parametrize("most", [None, 1], ids=["whole windows", "an early end token"])
-def test_every_phrase_comes_once_at_its_true_time(most):
+@pytest.mark.parametrize("noise", [0, 100])
+def test_every_phrase_comes_once_at_its_true_time(most, noise):
     def listen(window):
         return (heard := tones(window))._replace(phrases=heard.phrases[:most])
 
-    transcript, asked = transcribe(recording(160, SPANS), listen)
+    transcript, asked = transcribe(recording(160, SPANS) + hiss(160, noise), listen)
     assert transcript.text == "100 200 300 400 500 600"
     np.testing.assert_allclose([(each.start, each.end) for each in transcript.segments], SPANS, atol=0.03)
     assert (transcript.duration, transcript.language) == (160, "de")
@@ -81,11 +92,25 @@ def test_a_phrase_longer_than_a_window_is_kept():
     assert [(each.start, each.end) for each in transcript.segments] == [(0, 30), (30, 50)]
 
 
-@pytest.mark.parametrize("samples", [silence(100), silence(1) + 900, np.resize([1, 0, -1], 50000), silence(0.001)])
-def test_silence_never_reaches_the_model(samples):
+@pytest.mark.parametrize(
+    "samples",
+    [silence(100), silence(1) + 900, silence(0.001), hiss(3, 1), hiss(70, 3000), tone(9, hertz=60) + hiss(9, 20)],
+)
+def test_silence_hiss_and_hum_never_reach_the_model(samples):
     transcript, asked = transcribe(samples)
     assert (transcript.text, transcript.segments, asked) == ("", (), [])
     assert transcript.duration == len(samples) / 16000
+
+
+def test_a_quiet_sound_is_heard_under_a_loud_hum():
+    assert transcribe(word(5, 1000) // 100 + tone(5, hertz=60))[1]
+
+
+def test_a_phrase_far_from_any_sound_is_dropped():
+    heard = Heard("en", [phrase(0, 40000, " Yes."), phrase(160000, 200000, " Thank you.")], -0.3, 0.1)
+    assert [each[2:5] for each in transcribe(recording(20, [(0, 2)]), lambda window: heard)[0].segments] == [
+        (0, 2, " Yes.")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -102,12 +127,12 @@ def test_a_bad_window_is_tried_again_warmer_and_the_same_every_time():
         text, logprob = {0: (" la" * 40, -0.1), 0.2: (" unsure", -1.4)}.get(window.temperature, (" good", -0.5))
         return Heard("en", [phrase(0, 16000, text)], logprob, 0.1)
 
-    (transcript, asked), other = transcribe(tone(1), listen), transcribe(tone(1), listen, seed=1)[1]
+    (transcript, asked), other = transcribe(word(1), listen), transcribe(word(1), listen, seed=1)[1]
     assert (transcript.text, transcript.segments[0].temperature) == ("good", 0.4)
-    assert asked == transcribe(tone(1), listen)[1]
+    assert asked == transcribe(word(1), listen)[1]
     assert len({window.sampling_seed for window in asked + other}) == 6
-    assert transcribe(tone(1), listen, fallback=False)[0].segments[0].compression_ratio > 2.4
-    assert transcribe(tone(1), listen, temperature=0.2)[0].text == "unsure"
+    assert transcribe(word(1), listen, fallback=False)[0].segments[0].compression_ratio > 2.4
+    assert transcribe(word(1), listen, temperature=0.2)[0].text == "unsure"
 
 
 def test_when_every_try_is_bad_the_likeliest_that_does_not_repeat_is_kept():
@@ -115,7 +140,7 @@ def test_when_every_try_is_bad_the_likeliest_that_does_not_repeat_is_kept():
         text = f" {window.temperature}" if window.temperature else " la" * 40
         return Heard("en", [phrase(0, 16000, text)], -1.1 - abs(window.temperature - 0.6) * bool(window.temperature), 0)
 
-    assert transcribe(tone(1), listen)[0].text == "0.6"
+    assert transcribe(word(1), listen)[0].text == "0.6"
 
 
 def test_the_prompt_leads_every_window_and_the_latest_text_fills_the_rest():
@@ -131,7 +156,7 @@ def test_the_prompt_leads_every_window_and_the_latest_text_fills_the_rest():
 
 @pytest.mark.parametrize("language", ["de", "DE", "de-AT", "German"])
 def test_a_language_may_be_named_in_several_ways(language):
-    assert transcribe(tone(1), language=language)[1][0].language == "de"
+    assert transcribe(word(1), language=language)[1][0].language == "de"
 
 
 @pytest.mark.parametrize(
@@ -146,12 +171,12 @@ def test_a_language_may_be_named_in_several_ways(language):
 )
 def test_settings_that_cannot_be_honoured_are_refused(settings, message):
     with pytest.raises(RequestError, match=message):
-        transcribe(tone(1), **settings)
+        transcribe(word(1), **settings)
 
 
 def test_memory_does_not_grow_with_the_length():
     def peak(minutes):
-        file = encoded(np.tile(tone(1), 60 * minutes))
+        file = encoded(np.tile(word(1), 60 * minutes))
         tracemalloc.start()
         try:
             assert transcribe(file, lambda window: Heard("en", [], -0.1, 0))[0].duration == 60 * minutes

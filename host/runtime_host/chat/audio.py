@@ -1,5 +1,6 @@
-"""Decodes a recording a little at a time, and finds where in it there is sound."""
+"""Decodes a recording a little at a time."""
 
+import wave
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from io import BytesIO, TextIOBase
@@ -16,6 +17,7 @@ import numpy as np
 from runtime_host.spec import SAMPLE_RATE, Floats, Samples
 
 from .checked import RequestError
+from .transcripts import Audio
 
 MOST_HOURS = 24
 RATES = range(1_000, 768_001)
@@ -23,10 +25,6 @@ MOST_DAMAGED_PACKETS = 16
 """In a row. A few are usual where a file was cut or joined, and are heard as silence."""
 CONTAINERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ac3,eac3,amr,ogg,mov,matroska,asf,avi,mpeg,mpegts,wv"
 """By FFmpeg's names. None is a playlist, or any other kind of file that names further files."""
-FRAME = SAMPLE_RATE // 50
-"""Loudness is measured over this many samples."""
-SILENCE = 4.0
-"""A level of -78 dBFS: above dither, and far below the quietest usable recording."""
 
 
 class _Bytes:
@@ -51,20 +49,33 @@ class _Bytes:
 
 
 @contextmanager
-def seekable(audio: str | PathLike[str] | bytes | BinaryIO) -> Iterator[BinaryIO]:
+def seekable(audio: Audio) -> Iterator[BinaryIO]:
     """A pipe is copied to a temporary file, since an m4a's index may come last."""
     with ExitStack() as stack:
         if isinstance(audio, str | PathLike):
             audio = stack.enter_context(Path(audio).open("rb"))
         elif isinstance(audio, bytes):
             audio = BytesIO(audio)
+        elif isinstance(audio, np.ndarray):
+            audio = _wav(audio)
         elif not hasattr(audio, "seekable") or isinstance(audio, TextIOBase):
-            raise RequestError("Give the audio as a path, a file's bytes, or a file opened as binary.", "file")
+            raise RequestError("Give the audio as a path, a file's bytes, a binary file, or an array.", "file")
         if not audio.seekable():
             copyfileobj(audio, copy := stack.enter_context(TemporaryFile()))
             audio = copy
         audio.seek(0)
         yield audio
+
+
+def _wav(samples: Samples | Floats) -> BytesIO:
+    if samples.ndim == 1 and samples.dtype.kind == "f" and abs(samples).max(initial=0) < 2:
+        samples = (samples.astype(np.float32) * 2**15).round().clip(-(2**15), 2**15 - 1).astype(np.int16)
+    if samples.ndim != 1 or samples.dtype != np.int16:
+        raise RequestError("An array should be one channel at 16 kHz: int16, or floats from -1 to 1.", "file")
+    with wave.open(file := BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
+        writer.writeframes(samples.tobytes())
+    return file
 
 
 class Recording:
@@ -161,9 +172,3 @@ def _undecodable(reason: str) -> RequestError:
 def _check_length(seconds: float) -> None:
     if seconds > MOST_HOURS * 3600:
         raise RequestError(f"The audio may last at most {MOST_HOURS} hours.", "file", "audio_too_long", 413)
-
-
-def levels(samples: Samples) -> Floats:
-    """The loudness of each whole FRAME, not counting any constant offset."""
-    frames = samples[: len(samples) // FRAME * FRAME].reshape(-1, FRAME)
-    return np.asarray(frames.std(axis=1, dtype=np.float32))

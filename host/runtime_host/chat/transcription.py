@@ -5,15 +5,14 @@ import zlib
 from collections.abc import Sequence
 from typing import Annotated, BinaryIO, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import ConfigDict, Field
 
-from runtime_host.spec import SAMPLE_RATE, Floats, Heard, Hearing, Phrase, Samples, Window, noise_stream
+from runtime_host.spec import SAMPLE_RATE, Heard, Hearing, Phrase, Samples, Window, noise_stream
 
-from .audio import FRAME, SILENCE, Recording, levels
+from .audio import Recording
 from .checked import Checked, RequestError
 from .languages import language_code
+from .loudness import WORD, Loudness
 from .model import Model
 from .request import Priority
 from .transcripts import Segment, Transcript
@@ -25,10 +24,8 @@ REPETITIVE, UNSURE, NO_SPEECH = 2.4, -1.0, 0.6
 """The compression ratio, avg_logprob and no_speech_prob past which Whisper's authors distrust a window."""
 WILD = 0.5
 """What is drawn above this temperature is no guide to the next window."""
-STEADY = 2.0
-"""Hiss and hum stay within this factor of their usual level, and speech does not."""
-MARGIN = SAMPLE_RATE // 5
-"""The silence that is kept before a sound, the least sound that may be a word, and the least that a window advances."""
+DRIFT = SAMPLE_RATE
+"""How far out a timestamp may be. Whisper also takes any window's speech to begin within this."""
 
 
 class Speech(Checked):
@@ -108,22 +105,21 @@ class Transcription:
 
     async def _listen(self, samples: Samples, last: bool) -> int:
         """Transcribe the start of a window, and return how many of its samples that settles."""
-        loudness = levels(samples)
-        sound = np.flatnonzero(loudness > SILENCE) * FRAME
-        if not len(sound):
+        loudness = Loudness(samples)
+        if not len(loudness.sounds):
             return len(samples)
-        if sound[0] > 5 * MARGIN:  # Whisper takes any window's speech to begin within its first second.
-            return int(sound[0]) - MARGIN
-        if not (attempt := await self._best(samples, _steady(loudness))):
+        if loudness.sounds[0] > DRIFT:
+            return int(loudness.sounds[0]) - WORD
+        if not (attempt := await self._best(samples, loudness.steady)):
             return len(samples)
         self.language, phrases = attempt.heard.language, attempt.heard.phrases
         closed = [phrase for phrase in phrases if phrase.end is not None]
-        settled = min(max(closed[-1].end or 0, MARGIN), len(samples)) if closed else len(samples)
-        if last and not _speech_after(loudness, settled // FRAME):
+        settled = min(max(closed[-1].end or 0, WORD), len(samples)) if closed else len(samples)
+        if last and not loudness.speech_after(settled):  # Whisper may end too early.
             settled = len(samples)
         # What was cut off is heard again, whole, in the next window.
         for phrase in phrases if not closed or (last and settled == len(samples)) else closed:
-            self._add(phrase, attempt, sound, len(samples))
+            self._add(phrase, attempt, loudness, len(samples))
         if attempt.temperature > WILD or not self._speech.condition_on_previous_text:
             self._history.clear()
         return settled
@@ -145,12 +141,11 @@ class Transcription:
                 break
         return max(attempts, key=lambda each: (each.compression_ratio <= REPETITIVE, each.heard.avg_logprob))
 
-    def _add(self, phrase: Phrase, attempt: _Attempt, sound: NDArray[np.intp], length: int) -> None:
-        if not (text := self._text(phrase)).strip():
-            return
+    def _add(self, phrase: Phrase, attempt: _Attempt, loudness: Loudness, length: int) -> None:
         start, end = min(phrase.start, length), min(phrase.end or length, length)
-        if len(within := sound[(sound + FRAME > start) & (sound < end)]):
-            start, end = max(start, int(within[0])), min(end, int(within[-1]) + FRAME)
+        if not (text := self._text(phrase)).strip() or not loudness.span(start - DRIFT, end + DRIFT):
+            return
+        start, end = loudness.span(start, end) or (start, end)
         seek, heard = self._seek, attempt.heard
         times = (round((seek + at) / SAMPLE_RATE, 3) for at in (start, end))
         figures = attempt.temperature, heard.avg_logprob, attempt.compression_ratio, heard.no_speech_prob
@@ -170,15 +165,3 @@ def _prompt(model: Model, text: str, hearing: Hearing) -> list[int]:
     if tag := next((tag for tag, token in model.vocabulary.tags.items() if token in tokens), None):
         raise RequestError(f"The prompt may not hold the control token {tag}.", "prompt")
     return tokens
-
-
-def _steady(loudness: Floats) -> bool:
-    """Over tenths of a second, so that a low hum's own waves do not count."""
-    smooth = np.convolve(loudness, np.full(5, 0.2), "valid")
-    return bool(smooth.max() < STEADY * np.median(smooth))
-
-
-def _speech_after(loudness: Floats, frame: int) -> bool:
-    """Whether a word's worth of what follows is nearly as loud as what came before. Whisper may end too early."""
-    level = max(SILENCE, float(np.quantile(loudness[: frame + 1], 0.9)) / 4)
-    return int((loudness[frame:] > level).sum()) * FRAME >= MARGIN

@@ -2,10 +2,14 @@
 
 import html
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from os import PathLike
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+from runtime_host.spec import Floats, Samples
 
 from .languages import language_name
 
+Audio = str | PathLike[str] | bytes | BinaryIO | Samples | Floats
 Style = Literal["json", "verbose_json", "text", "srt", "vtt"]
 
 

@@ -1,0 +1,53 @@
+"""Finds where in a window there may be speech. Whisper makes up words for silence, and is vague about times near it."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from runtime_host.spec import SAMPLE_RATE, Floats, Samples
+
+FRAME = SAMPLE_RATE // 50
+SMOOTHING = 5
+"""Frames. Over a tenth of a second, noise averages out and syllables do not."""
+BANDS = [2, 12, 24, 48, 96]
+"""Where each begins, in steps of 50 Hz. Noise would not be steady in a narrower one."""
+SILENCE = 4.0
+"""A level of -78 dBFS: above dither, and far below the quietest usable recording."""
+STEADY = 2.0
+"""Hiss and hum stay within this factor of their usual level, and speech does not."""
+WORD = SAMPLE_RATE // 5
+"""The least sound that may be one, in samples."""
+_TAPER = np.hanning(FRAME).astype(np.float32)
+
+
+class Loudness:
+    """A *sound* is a frame that stands out from the window's background, in any one band."""
+
+    def __init__(self, samples: Samples) -> None:
+        frames = np.pad(samples, (0, -len(samples) % FRAME), "edge").reshape(-1, FRAME).astype(np.float32)
+        frames -= frames.mean(axis=1, keepdims=True)
+        self._levels = np.sqrt(np.square(frames).mean(axis=1))
+        bands = _smooth(np.add.reduceat(np.square(abs(np.fft.rfft(frames * _TAPER))), BANDS, axis=1))
+        background = np.quantile(bands, 0.1, axis=0) + FRAME * SILENCE**2
+        self.sounds = np.flatnonzero((bands > STEADY**2 * background).any(axis=1) & (self._levels > SILENCE)) * FRAME
+        """The first sample of each."""
+
+    @property
+    def steady(self) -> bool:
+        """Taking all bands together."""
+        levels = _smooth(self._levels)
+        return bool(levels.max() < STEADY * np.median(levels))
+
+    def span(self, start: int, end: int) -> tuple[int, int] | None:
+        """The same samples without any silence at their ends. None if they have no sound."""
+        within = self.sounds[(self.sounds + FRAME > start) & (self.sounds < end)]
+        return (max(start, int(within[0])), min(end, int(within[-1]) + FRAME)) if len(within) else None
+
+    def speech_after(self, sample: int) -> bool:
+        """Whether a word's worth of what follows is nearly as loud as what came before."""
+        level = np.quantile(self._levels[: sample // FRAME + 1], 0.9) / 4
+        return int((self._levels[self.sounds[self.sounds >= sample] // FRAME] > level).sum()) * FRAME >= WORD
+
+
+def _smooth(rows: Floats) -> Floats:
+    mirrored = rows[np.pad(np.arange(len(rows)), SMOOTHING // 2, "reflect")]
+    return np.asarray(sliding_window_view(mirrored, SMOOTHING, axis=0).mean(axis=-1))
