@@ -87,6 +87,12 @@ def test_every_phrase_comes_once_at_its_true_time(most, noise):
     assert [window.language for window in asked] == [None, *["de"] * (len(asked) - 1)]
 
 
+def test_a_window_ends_in_its_longest_late_pause_or_else_at_its_last_timestamp():
+    transcript, asked = transcribe(recording(70, [(0, 21), (22, 24), (26, 33), (34, 60)]))
+    assert (transcript.text, asked[0].samples / 16000) == ("100 200 300 400", pytest.approx(24.2, abs=0.03))
+    assert [each.seek / 100 for each in transcript.segments] == pytest.approx([0, 0, 25.8, 33], abs=0.03)
+
+
 def test_a_phrase_longer_than_a_window_is_kept():
     transcript, _ = transcribe(recording(50, [(0, 50)]))
     assert [(each.start, each.end) for each in transcript.segments] == [(0, 30), (30, 50)]
@@ -100,6 +106,10 @@ def test_silence_hiss_and_hum_never_reach_the_model(samples):
     transcript, asked = transcribe(samples)
     assert (transcript.text, transcript.segments, asked) == ("", (), [])
     assert transcript.duration == len(samples) / 16000
+
+
+def test_hiss_before_a_cut_does_not_date_the_speech():
+    assert transcribe(np.r_[hiss(20, 300), recording(4, [(0, 2)])])[1][0].samples < 4.3 * 16000
 
 
 def test_a_quiet_sound_is_heard_under_a_loud_hum():

@@ -29,9 +29,13 @@ MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 ONLY = {
     "timestamp_granularities": ("segment",),
     "chunking_strategy": ("auto",),
+    **dict.fromkeys(("beam_size", "best_of", "n"), ("1",)),
+    **dict.fromkeys(("use_beam_search", "word_timestamps"), ("false", "False")),
+    **dict.fromkeys(("hotwords", "to_language", "top_k", "top_p", "min_p", "max_completion_tokens"), ()),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "repetition_penalty"), ()),
     **dict.fromkeys(("include", "keywords", "languages", "known_speaker_names", "known_speaker_references"), ()),
 }
-"""OpenAI's other fields, and the values of each that ask for nothing more than is done anyway."""
+"""OpenAI's and other servers' further fields, and the values of each that ask for nothing more than is done anyway."""
 
 
 class Delivery(Checked):

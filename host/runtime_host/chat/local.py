@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from operator import index
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import numpy as np
 from anyio.from_thread import start_blocking_portal
@@ -21,7 +21,7 @@ from .model import Model
 from .probes import output_norms
 from .request import Request
 from .stream import Stream
-from .transcripts import Segment, Transcript
+from .transcripts import Audio, Segment, Transcript
 from .variants import load_adapters, load_profiles
 
 Messages = Sequence[Mapping[str, Any]]
@@ -75,7 +75,7 @@ class LocalModel:
 
     def transcribe(
         self,
-        audio: str | PathLike[str] | bytes | BinaryIO,
+        audio: Audio,
         on_segment: Callable[[Segment], object] = lambda segment: None,
         on_progress: Callable[[float, float | None], object] = lambda done, seconds: None,
         **settings: Any,

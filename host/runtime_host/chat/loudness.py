@@ -2,12 +2,15 @@
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from runtime_host.spec import SAMPLE_RATE, Floats, Samples
 
 FRAME = SAMPLE_RATE // 50
 SMOOTHING = 5
 """Frames. Over a tenth of a second, noise averages out and syllables do not."""
+CLICK = SMOOTHING + 1
+"""The most frames of sound that one can make."""
 BANDS = [2, 12, 24, 48, 96]
 """Where each begins, in steps of 50 Hz. Noise would not be steady in a narrower one."""
 SILENCE = 4.0
@@ -26,10 +29,16 @@ class Loudness:
         frames = np.pad(samples, (0, -len(samples) % FRAME), "edge").reshape(-1, FRAME).astype(np.float32)
         frames -= frames.mean(axis=1, keepdims=True)
         self._levels = np.sqrt(np.square(frames).mean(axis=1))
-        bands = _smooth(np.add.reduceat(np.square(abs(np.fft.rfft(frames * _TAPER))), BANDS, axis=1))
-        background = np.quantile(bands, 0.1, axis=0) + FRAME * SILENCE**2
-        self.sounds = np.flatnonzero((bands > STEADY**2 * background).any(axis=1) & (self._levels > SILENCE)) * FRAME
+        power = np.add.reduceat(np.square(abs(np.fft.rfft(frames * _TAPER))), BANDS, axis=1)
+        bands = np.sqrt(_smooth(power) + FRAME * SILENCE**2 / 4)
+        loud = (bands > STEADY * np.quantile(bands, 0.1, axis=0)).any(axis=1) & (self._levels > SILENCE)
+        # A steady start is background too, though the recording may later be cut to a quieter one.
+        changed = abs(np.log(bands / np.median(bands[: SAMPLE_RATE // FRAME], axis=0))) > np.log(STEADY)
+        changes = np.flatnonzero(changed.any(axis=1)) * FRAME
+        self.sounds = np.flatnonzero(loud) * FRAME
         """The first sample of each."""
+        if len(changes) and changes[0] > SAMPLE_RATE:
+            self.sounds = self.sounds[self.sounds >= changes[0]]
 
     @property
     def steady(self) -> bool:
@@ -39,13 +48,23 @@ class Loudness:
 
     def span(self, start: int, end: int) -> tuple[int, int] | None:
         """The same samples without any silence at their ends. None if they have no sound."""
-        within = self.sounds[(self.sounds + FRAME > start) & (self.sounds < end)]
+        within = self._within(start, end)
         return (max(start, int(within[0])), min(end, int(within[-1]) + FRAME)) if len(within) else None
 
-    def speech_after(self, sample: int) -> bool:
-        """Whether a word's worth of what follows is nearly as loud as what came before."""
-        level = np.quantile(self._levels[: sample // FRAME + 1], 0.9) / 4
-        return int((self._levels[self.sounds[self.sounds >= sample] // FRAME] > level).sum()) * FRAME >= WORD
+    def pause(self, share: float) -> int | None:
+        """A little way into the longest pause after this share of the window, if that is too long to be in a word."""
+        start, end = int(len(self._levels) * share) * FRAME, len(self._levels) * FRAME
+        marks = np.r_[start, self._within(start, end), end]
+        longest = int((gaps := np.diff(marks)).argmax())
+        return int(marks[longest]) + WORD if gaps[longest] > 2 * WORD else None
+
+    def speech_within(self, start: int, end: int) -> bool:
+        """Whether a word's worth of these samples is nearly as loud as what came before."""
+        level = np.quantile(self._levels[: start // FRAME + 1], 0.9) / 4
+        return int((self._levels[self._within(start, end) // FRAME] > level).sum()) * FRAME >= WORD
+
+    def _within(self, start: int, end: int) -> NDArray[np.intp]:
+        return self.sounds[(self.sounds + FRAME > start) & (self.sounds < end)]
 
 
 def _smooth(rows: Floats) -> Floats:

@@ -12,7 +12,7 @@ from runtime_host.spec import SAMPLE_RATE, Heard, Hearing, Phrase, Samples, Wind
 from .audio import Recording
 from .checked import Checked, RequestError
 from .languages import language_code
-from .loudness import WORD, Loudness
+from .loudness import CLICK, WORD, Loudness
 from .model import Model
 from .request import Priority
 from .transcripts import Segment, Transcript
@@ -90,7 +90,7 @@ class Transcription:
         recording, size, before = self._recording, self._hearing.window, len(self._segments)
         if not len(samples := recording.take(self._seek, size)):
             return None
-        listening = asyncio.create_task(self._listen(samples, last=self._seek + size >= recording.decoded))
+        listening = asyncio.create_task(self._listen(samples, whole=self._seek + size >= recording.decoded))
         try:
             decoding = asyncio.to_thread(recording.decode_to, self._seek + 2 * size)
             self._seek += (await asyncio.gather(listening, decoding))[0]
@@ -103,22 +103,24 @@ class Transcription:
             pass
         return self.transcript
 
-    async def _listen(self, samples: Samples, last: bool) -> int:
-        """Transcribe the start of a window, and return how many of its samples that settles."""
+    async def _listen(self, samples: Samples, whole: bool) -> int:
+        """Transcribe a window, and return how many of its samples that settles. If `whole`, its end cuts no word."""
         loudness = Loudness(samples)
-        if not len(loudness.sounds):
-            return len(samples)
-        if loudness.sounds[0] > DRIFT:
+        if len(loudness.sounds) and loudness.sounds[0] > DRIFT:
             return int(loudness.sounds[0]) - WORD
+        if len(loudness.sounds) <= CLICK:
+            return len(samples)
+        if not whole and (pause := loudness.pause(2 / 3) or loudness.pause(1 / 3)):
+            samples, whole = samples[:pause], True
         if not (attempt := await self._best(samples, loudness.steady)):
             return len(samples)
         self.language, phrases = attempt.heard.language, attempt.heard.phrases
         closed = [phrase for phrase in phrases if phrase.end is not None]
         settled = min(max(closed[-1].end or 0, WORD), len(samples)) if closed else len(samples)
-        if last and not loudness.speech_after(settled):  # Whisper may end too early.
+        if whole and not loudness.speech_within(settled, len(samples)):  # Whisper may end too early.
             settled = len(samples)
         # What was cut off is heard again, whole, in the next window.
-        for phrase in phrases if not closed or (last and settled == len(samples)) else closed:
+        for phrase in phrases if not closed or (whole and settled == len(samples)) else closed:
             self._add(phrase, attempt, loudness, len(samples))
         if attempt.temperature > WILD or not self._speech.condition_on_previous_text:
             self._history.clear()
@@ -143,7 +145,7 @@ class Transcription:
 
     def _add(self, phrase: Phrase, attempt: _Attempt, loudness: Loudness, length: int) -> None:
         start, end = min(phrase.start, length), min(phrase.end or length, length)
-        if not (text := self._text(phrase)).strip() or not loudness.span(start - DRIFT, end + DRIFT):
+        if not (text := self._text(phrase)).strip() or not loudness.span(start - DRIFT, min(end + DRIFT, length)):
             return
         start, end = loudness.span(start, end) or (start, end)
         seek, heard = self._seek, attempt.heard

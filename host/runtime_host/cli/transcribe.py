@@ -1,6 +1,7 @@
 """`runtime-host transcribe`."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -11,7 +12,7 @@ import runtime_host
 
 from .checking import JSON_FLAG
 from .group import Sectioned
-from .options import examples, model_flags, stay_light
+from .options import MODEL_FLAGS, examples, stay_light
 from .output import harmless
 
 if TYPE_CHECKING:
@@ -36,23 +37,28 @@ SETTINGS = "language", "translate", "prompt", "temperature", "seed"
 @click.option("--translate", is_flag=True, help="Write English, whatever is spoken.")
 @click.option("--prompt", metavar="TEXT", help="Names and spellings to expect, or the style to write in.")
 @click.option("--temperature", type=click.FloatRange(0, 1), help="By default 0, and more for a window that goes wrong.")
+@click.option("--no-history", is_flag=True, help="Do not show the model what it wrote for earlier windows.")
 @click.option("--seed", type=int, help="Draw other tokens at temperatures above 0.")
 @click.option("--format", "style", type=click.Choice(STYLES), help="By default text, or what -o's suffix names.")
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file.")
+@click.option("-o", "--output", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="A file for it.")
 @JSON_FLAG
-@model_flags
+@click.option("--backend", **MODEL_FLAGS["--backend"])
+@click.option("--quantize", **MODEL_FLAGS["--quantize"])
+@click.option("--kv-cache", **MODEL_FLAGS["--kv-cache"])
+@click.option("--threads", **MODEL_FLAGS["--threads"])
 def transcribe(model: str, file: BinaryIO, style: Any, output: Path | None, as_json: bool, **options: Any) -> None:
     """Write down the speech in an audio or video FILE. A FILE of - reads standard input."""
     if as_json and style not in (None, "verbose_json"):
         raise click.UsageError("--json is short for --format verbose_json, so give only one.")
-    if output and not output.parent.is_dir():
-        raise click.UsageError(f"There is no folder {output.parent} to write in.")
+    if output and not output.exists() and not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
+        raise click.UsageError(f"{output.parent} is not a folder that you can write in.")
     if output and output.exists() and Path(file.name).exists() and output.samefile(file.name):
         raise click.UsageError("The output would replace the recording.")
     style = "verbose_json" if as_json else style or SUFFIXES.get(output.suffix.lower() if output else "", "text")
     settings = {name: options.pop(name) for name in SETTINGS}
+    settings["condition_on_previous_text"] = not options.pop("no_history")
     stay_light()
-    with runtime_host.load(model, **options) as loaded:
+    with runtime_host.load(model, max_lanes=1, **options) as loaded:
         text = _listen(loaded, file, settings, style, shown=not output and "json" not in style)
     if output:
         output.write_text(text, "utf-8")
