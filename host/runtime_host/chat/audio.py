@@ -68,7 +68,7 @@ def seekable(audio: Audio) -> Iterator[BinaryIO]:
 
 
 def _wav(samples: Samples | Floats) -> BytesIO:
-    if samples.ndim == 1 and samples.dtype.kind == "f" and abs(samples).max(initial=0) < 2:
+    if samples.ndim == 1 and samples.dtype.kind == "f" and np.abs(samples).max(initial=0) < 2:
         samples = (samples.astype(np.float32) * 2**15).round().clip(-(2**15), 2**15 - 1).astype(np.int16)
     if samples.ndim != 1 or samples.dtype != np.int16:
         raise RequestError("An array should be one channel at 16 kHz: int16, or floats from -1 to 1.", "file")
