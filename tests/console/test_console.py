@@ -14,7 +14,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from runtime_host.api import passes
-from support.browser import sign_in, tab
+from support.browser import WINDOW, sign_in, tab
 from support.formats import OWN, WEATHER
 from support.keys import admin_headers, bearing
 from support.scripted import journal, script
@@ -185,6 +185,7 @@ def test_text_stays_text_and_lasts_through_a_reload(chat, folder):
 
 def test_tool_calls_are_shown_and_their_results_go_back(chat):
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "%s"}}\n</tool_call>'
+    chat.page.get_by_role("button", name="Offer a tool").click()
     chat.set(Tools=json.dumps([WEATHER]), System_message="Be brief.", Temperature="0", Seed="7")
     chat.ask("Weather?", f"{call % '<b>,'}\n{call % 'Lima'}", burst=3)
     chat.wait()
@@ -198,6 +199,7 @@ def test_tool_calls_are_shown_and_their_results_go_back(chat):
     expect(chat.page.locator(".tool p")).to_have_text(["rain", MARKUP])
     system, _, reply, *results = (request := chat.sent[1])["messages"]
     assert (system["content"], request["temperature"], request["seed"]) == ("Be brief.", 0, 7)
+    assert [each.get("tool_choice") for each in chat.sent] == ["required", None]
     assert request["tools"] == [{"type": "function", "function": WEATHER}]
     assert [result["tool_call_id"] for result in results] == [call["id"] for call in reply["tool_calls"]]
 
@@ -205,7 +207,7 @@ def test_tool_calls_are_shown_and_their_results_go_back(chat):
 def test_a_schema_is_sent_and_its_reply_is_indented_with_every_digit(chat, folder):
     value = {"n": 12345678901234567891, "s": 'a, "b": {', "e": [], "l": [1, {}]}
     chat.set(Reply_schema='{"type": "object"}')
-    chat.ask("JSON", json.dumps(value))
+    chat.ask("JSON", json.dumps(value), pause=0.01)
     chat.wait()
     assert chat.reply.locator("code").text_content() == json.dumps(value, indent=2)
     assert journal(folder, "admit", chat.script)[0]["grammar"]
@@ -285,4 +287,4 @@ def test_no_view_spills_over_a_narrow_window(chat, server):
         page.get_by_role("link", name=view).click()
         expect(page).to_have_title(f"{view} · runtime-host")
         assert page.evaluate(f"{spilling}.length") == 0, view
-    page.set_viewport_size({"width": 1280, "height": 720})
+    page.set_viewport_size(WINDOW)

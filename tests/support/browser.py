@@ -11,6 +11,7 @@ from .servers import PATIENCE
 expect.set_options(timeout=PATIENCE * 1000)
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
+WINDOW = {"width": 800, "height": 600}
 FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -30,7 +31,7 @@ def chromium():
 def tab(browser, server, **options):
     """It fails on an error in a script, a breach of the page's policy, a dialog, or a request to anywhere else."""
     origin, faults = f"http://127.0.0.1:{server.port}", []
-    with browser.new_context(base_url=origin, **options) as context:
+    with browser.new_context(base_url=origin, viewport=WINDOW, reduced_motion="reduce", **options) as context:
         page = context.new_page()
         own = (f"{origin}/", f"blob:{origin}/", "data:")
         page.on("pageerror", faults.append)

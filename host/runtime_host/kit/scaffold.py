@@ -103,5 +103,5 @@ def scaffold(name: str, parent: Path) -> Path:
             (folder / path).parent.mkdir(exist_ok=True)
             (folder / path).write_text(text)
     except OSError as error:
-        raise HostError(f"Cannot make {folder}: {error.strerror}.") from error
+        raise HostError(f"Cannot make {folder}: {error.strerror}. Choose another name or folder.") from error
     return folder

@@ -73,7 +73,8 @@ def resolve(model: str, update: bool = False) -> Artifact:
         path = _fetch(model, update)
     if not (path / "config.json").is_file():
         hint = "".join(f" To run a GGUF, name the file, such as {file}." for file in sorted(path.glob("*.gguf"))[:1])
-        raise LoadError(f"{model} is not a model: it has no config.json.{hint}")
+        advice = " Name the folder that holds that file and the weights."
+        raise LoadError(f"{model} is not a model: it has no config.json.{hint or advice}")
     return Artifact(path.absolute(), _folder_class(path))
 
 

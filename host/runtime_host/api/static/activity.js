@@ -12,7 +12,12 @@ const pool = (name) => (point) =>
   level(name)(point) / point.total((model) => model.kv_pages_held + model.kv_pages_cached + model.kv_pages_free);
 
 const PLOTS = [
-  { title: "Throughput", unit: "tokens a second", series: { Generated: rate((model) => model.completion_tokens) }, least: 10 },
+  {
+    title: "Throughput",
+    unit: "tokens a second",
+    series: { Generated: rate((model) => model.completion_tokens) },
+    least: 10,
+  },
   {
     title: "Prompts",
     unit: "tokens a second",
@@ -22,10 +27,30 @@ const PLOTS = [
     },
     least: 10,
   },
-  { title: "Latency", unit: "to the first token", series: { Mean: mean("first_token_seconds") }, format: seconds, least: 0.01, dots: true },
-  { title: "Latency", unit: "of each later token", series: { Mean: mean("per_token_seconds") }, format: seconds, least: 0.002, dots: true },
+  {
+    title: "Latency",
+    unit: "to the first token",
+    series: { Mean: mean("first_token_seconds") },
+    format: seconds,
+    least: 0.01,
+    dots: true,
+  },
+  {
+    title: "Latency",
+    unit: "of each later token",
+    series: { Mean: mean("per_token_seconds") },
+    format: seconds,
+    least: 0.002,
+    dots: true,
+  },
   { title: "Lanes", unit: "replies", series: { Running: level("lanes"), Queued: level("queue") }, least: 2 },
-  { title: "Cache", unit: "share of the KV pool", series: { "In use": pool("kv_pages_held"), "Kept for reuse": pool("kv_pages_cached") }, format: percent, least: 0.01 },
+  {
+    title: "Cache",
+    unit: "share of the KV pool",
+    series: { "In use": pool("kv_pages_held"), "Kept for reuse": pool("kv_pages_cached") },
+    format: percent,
+    least: 0.01,
+  },
 ].map((plot) => new Plot({ format: rounded, ...plot }));
 
 const chosen = $("activity-model");

@@ -50,7 +50,11 @@ async function transcribe(signal) {
 function finish({ text: subtitles, languages, duration }, text, spent) {
   const href = `data:text/plain;charset=utf-8,${encodeURIComponent(subtitles)}`;
   const save = make("a.button.quiet", { href, download: file.name.replace(/(\.\w+)?$/, ".srt") }, "Save subtitles");
-  if (text) $("transcript-actions").append(copyButton(() => text), save);
+  if (text)
+    $("transcript-actions").append(
+      copyButton(() => text),
+      save,
+    );
   const line = [
     !text && "No speech was heard",
     ...languages.map(({ code }) => `Language ${code}`),

@@ -36,14 +36,31 @@ function recordElement(record) {
   const summary = make(
     "summary",
     make("b", record.target),
-    groups.map(([status, { length }]) => length && make(`span.chip${TONES[status]}`, `${count(length)} ${WORDS[status]}`)),
+    groups.map(
+      ([status, { length }]) => length && make(`span.chip${TONES[status]}`, `${count(length)} ${WORDS[status]}`),
+    ),
     make("span.faint", record.models.length ? `serving ${record.models.join(", ")}` : "not in use"),
   );
   const details = make("details.record", summary);
   const fill = () => {
-    const about = { Device: record.device, Driver: record.driver, "Arithmetic id": record.arithmetic_id, File: record.path };
-    const head = make("tr", HEADINGS.map((heading) => make("th", { scope: "col" }, heading)));
-    const table = make("table", make("thead", head), make("tbody", groups.flatMap(([, rows]) => rows.map(checkRow))));
+    const about = {
+      Device: record.device,
+      Driver: record.driver,
+      "Arithmetic id": record.arithmetic_id,
+      File: record.path,
+    };
+    const head = make(
+      "tr",
+      HEADINGS.map((heading) => make("th", { scope: "col" }, heading)),
+    );
+    const table = make(
+      "table",
+      make("thead", head),
+      make(
+        "tbody",
+        groups.flatMap(([, rows]) => rows.map(checkRow)),
+      ),
+    );
     const frame = make("div.frame", { tabIndex: 0, role: "group", ariaLabel: "Checks" }, table);
     details.append(make("dl.facts", facts(about)), frame);
   };
@@ -53,7 +70,15 @@ function recordElement(record) {
 
 function checkRow([name, { status, error, tolerance, invariant, report }]) {
   const figures = [error, tolerance].map((figure) => figure?.toExponential(1) ?? "–");
-  const cells = [make(`span.chip${TONES[status]}`, status), ...figures, invariant === null ? "–" : invariant ? "yes" : "no"];
+  const cells = [
+    make(`span.chip${TONES[status]}`, status),
+    ...figures,
+    invariant === null ? "–" : invariant ? "yes" : "no",
+  ];
   const kernel = make("td", make("code", name), status !== "pass" && make("p.faint", report));
-  return make("tr", kernel, cells.map((cell) => make("td", cell)));
+  return make(
+    "tr",
+    kernel,
+    cells.map((cell) => make("td", cell)),
+  );
 }

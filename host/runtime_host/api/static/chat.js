@@ -3,17 +3,26 @@
 import { put, take } from "./composer.js";
 import { $, announce, kept, offerKind, tell } from "./dom.js";
 import { events } from "./server.js";
-import { settings } from "./settings.js";
+import { freeTools, settings } from "./settings.js";
 import { questionElement, ReplyView } from "./turns.js";
 import { count, plural, rounded, seconds } from "./units.js";
 
-const object = (properties) => ({ type: "object", properties, required: Object.keys(properties), additionalProperties: false });
+const object = (properties) => ({
+  type: "object",
+  properties,
+  required: Object.keys(properties),
+  additionalProperties: false,
+});
 const name = { type: "string", maxLength: 40 };
 const STARTERS = {
   plain: { text: "Why is the sky blue? Answer in three sentences." },
-  schema: { text: "Describe Oslo in JSON.", schema: object({ city: name, country: name, coastal: { type: "boolean" } }) },
+  schema: {
+    text: "Describe Oslo in JSON.",
+    schema: object({ city: name, country: name, coastal: { type: "boolean" } }),
+  },
   tools: {
     text: "What is the weather in Lima?",
+    tool_choice: "required",
     tools: [{ name: "get_weather", description: "The weather in a city now.", parameters: object({ city: name }) }],
   },
 };
@@ -28,7 +37,7 @@ export function offerModels(models) {
   unloaded = new Set(models.filter((model) => !model.loaded).map((model) => model.id));
 }
 
-/** Replace the turns from `start` on with `messages`, and get a reply. Returns false, with all as it was, if none began. */
+/** Replace the turns from `start` on with `messages`, and get a reply. If none begins, it undoes that and is false. */
 async function ask(messages, start = turns.length) {
   if (running) return false;
   const [before, elements] = [turns, [...$("turns").children]];
@@ -59,7 +68,8 @@ async function ask(messages, start = turns.length) {
     following(() => end(view));
     kept.set("chat-model", turn.model);
     announce(`${turn.message.content} ${turn.message.tool_calls ? "The model calls a tool." : ""} ${turn.note}`);
-    if (!kept.set("turns", turns)) tell(problem, "The conversation is now too large to last through a reload of this tab.");
+    if (!kept.set("turns", turns))
+      tell(problem, "The conversation is now too large to last through a reload of this tab.");
   } else {
     turns = before;
     $("turns").replaceChildren(...elements);
@@ -76,7 +86,8 @@ async function listen(request, signal, message, draw) {
   let first, finish, usage, frame;
   for await (const chunk of events("v1/chat/completions", { body, signal })) {
     const { delta = {}, finish_reason } = chunk.choices[0] ?? {};
-    for (const key of ["content", "reasoning_content"]) if (delta[key]) message[key] = (message[key] ?? "") + delta[key];
+    for (const key of ["content", "reasoning_content"])
+      if (delta[key]) message[key] = (message[key] ?? "") + delta[key];
     for (const { index, ...call } of delta.tool_calls ?? []) {
       const earlier = (message.tool_calls ??= [])[index];
       if (earlier) earlier.function.arguments += call.function.arguments;
@@ -90,13 +101,18 @@ async function listen(request, signal, message, draw) {
     });
   }
   if (!usage) throw new Error("The reply ended early.");
+  const later = (performance.now() - first) / 1000;
   const cached = usage.prompt_tokens_details.cached_tokens;
+  const reused = cached ? ` (${count(cached)} cached)` : "";
   return [
-    finish === "length" && (usage.completion_tokens === request.max_tokens ? "Cut at the token limit" : "Cut: the context is full"),
-    `${plural(usage.prompt_tokens, "token")} in${cached ? ` (${count(cached)} cached)` : ""}, ${count(usage.completion_tokens)} out`,
+    finish === "length" &&
+      (usage.completion_tokens === request.max_tokens ? "Cut at the token limit" : "Cut: the context is full"),
+    `${plural(usage.prompt_tokens, "token")} in${reused}, ${count(usage.completion_tokens)} out`,
     `first after ${seconds((first - began) / 1000)}`,
-    `${rounded((1000 * usage.completion_tokens) / (performance.now() - began))}\u00a0tok/s`,
-  ].filter(Boolean).join(" · ");
+    later > 0.05 && `then ${rounded((usage.completion_tokens - 1) / later)}\u00a0tok/s`,
+  ]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 function add(turn) {
@@ -108,7 +124,10 @@ function add(turn) {
 
 function end(view) {
   const again = (...request) => (ask(...request), $("draft").focus());
-  view.end(() => again([], turns.length - 1), again);
+  view.end(
+    () => again([], turns.length - 1),
+    (results) => (freeTools(), again(results)),
+  );
 }
 
 /** Keep the end in view through a change, unless the reader has scrolled away from it. */
@@ -144,8 +163,8 @@ $("new-chat").onclick = async () => {
 };
 for (const starter of document.querySelectorAll("[data-starter]")) {
   starter.onclick = () => {
-    const { tools, schema } = $("settings").elements;
-    for (const [part, field] of Object.entries({ text: $("draft"), tools, schema })) {
+    const { tools, tool_choice, schema } = $("settings").elements;
+    for (const [part, field] of Object.entries({ text: $("draft"), tools, tool_choice, schema })) {
       const written = ({ [part]: value = "" }) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
       const own = field.value && !Object.values(STARTERS).map(written).includes(field.value);
       if (!own) field.value = written(STARTERS[starter.dataset.starter]);

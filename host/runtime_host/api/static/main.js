@@ -26,7 +26,8 @@ async function navigate() {
 
 function show() {
   const locked = "admin" in $(`${current}-view`).dataset && !signedIn();
-  for (const view of document.querySelectorAll(".view")) view.hidden = view.id !== `${locked ? "locked" : current}-view`;
+  for (const view of document.querySelectorAll(".view"))
+    view.hidden = view.id !== `${locked ? "locked" : current}-view`;
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${current}` ? "page" : null;
   document.title = `${$(`${current}-title`).textContent} · runtime-host`;
   $("sign-out").hidden = !signedIn();
@@ -40,12 +41,18 @@ async function listModels(quiet) {
 }
 
 const command = `runtime-host console${location.port && location.port !== "8000" ? ` --port ${location.port}` : ""}`;
-$("link-command").append(make("code", command), copyButton(() => command));
+$("link-command").append(
+  make("code", command),
+  copyButton(() => command),
+);
 $("change-key").onclick = () => askForKey();
 $("sign-out").onclick = () => signOut().catch(() => {}); // If the server has gone, so has the session.
 addEventListener("hashchange", navigate);
 addEventListener("focus", () => listModels(true));
 news.addEventListener("access", show);
 await navigate();
-poll(() => !$("offline").hidden, () => listModels(true));
+poll(
+  () => !$("offline").hidden,
+  () => listModels(true),
+);
 await listModels(false);

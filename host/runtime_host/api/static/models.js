@@ -49,7 +49,8 @@ class Card {
       Adapters: model.adapters.join(", "),
     });
     this.#facts.replaceChildren(...listed);
-    const expiry = usage.idleExpiresAt && `If it stays idle, it unloads at ${new Date(usage.idleExpiresAt).toLocaleTimeString()}.`;
+    const expiry =
+      usage.idleExpiresAt && `If it stays idle, it unloads at ${new Date(usage.idleExpiresAt).toLocaleTimeString()}.`;
     const idle = phase === "stopped" && (STOPS[usage.stopReason] ?? "The first request loads it.");
     tell(this.#remark, availability.message || expiry || idle || "");
   }

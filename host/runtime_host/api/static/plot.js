@@ -28,7 +28,9 @@ export class Plot {
     Object.assign(this, { title: `${title} ${unit}`, format, least, dots });
     this.canvas = svg("svg", { viewBox: `0 0 ${WINDOW} 100`, preserveAspectRatio: "none", role: "img" });
     this.series = Object.entries(series).map(([name, value], index) => {
-      const [area, line] = ["area", dots ? "dots" : "line"].map((kind) => svg("path", { class: `${kind} series${index}` }));
+      const [area, line] = ["area", dots ? "dots" : "line"].map((kind) =>
+        svg("path", { class: `${kind} series${index}` }),
+      );
       const readout = make("b");
       this.canvas.prepend(area, line);
       return { name, value, area, line, readout, key: make(`span.key.series${index}`, `${name} `, readout) };
@@ -39,10 +41,21 @@ export class Plot {
     this.canvas.onpointerleave = () => this.#point(null);
     this.element = make(
       "figure.card.plot",
-      make("figcaption", make("h2", title, make("span.faint", ` ${unit}`)), make("div.row", this.series.map((each) => each.key))),
+      make(
+        "figcaption",
+        make("h2", title, make("span.faint", ` ${unit}`)),
+        make(
+          "div.row",
+          this.series.map((each) => each.key),
+        ),
+      ),
       make("div.ticks", { ariaHidden: "true" }, this.#ticks),
       this.canvas,
-      make("div.times", { ariaHidden: "true" }, ["2 min ago", "1 min", "now"].map((text) => make("span", text))),
+      make(
+        "div.times",
+        { ariaHidden: "true" },
+        ["2 min ago", "1 min", "now"].map((text) => make("span", text)),
+      ),
     );
   }
 
@@ -54,10 +67,12 @@ export class Plot {
     this.#ticks.forEach((tick, index) => write(tick, this.format(top * (1 - index / 2))));
     for (const { value, area, line } of this.series) {
       const runs = [];
-      points.filter((point) => Number.isFinite(value(point))).forEach((point, index, all) => {
-        if (this.dots || !index || all[index - 1].age - point.age > LONGEST_GAP) runs.push([]);
-        runs.at(-1).push([WINDOW - point.age, 100 * (1 - value(point) / top)]);
-      });
+      points
+        .filter((point) => Number.isFinite(value(point)))
+        .forEach((point, index, all) => {
+          if (this.dots || !index || all[index - 1].age - point.age > LONGEST_GAP) runs.push([]);
+          runs.at(-1).push([WINDOW - point.age, 100 * (1 - value(point) / top)]);
+        });
       line.setAttribute("d", runs.map((run) => `M${run.join("L")}h0`).join(""));
       area.setAttribute("d", runs.map((run) => `M${run[0][0]},100L${run.join("L")}V100z`).join(""));
     }
@@ -70,7 +85,9 @@ export class Plot {
     this.#pointer = age;
     for (const { value, readout } of this.series) {
       const distance = (point) => Math.abs(point.age - age);
-      const [nearest] = this.#points.filter((point) => Number.isFinite(value(point))).sort((a, b) => distance(a) - distance(b));
+      const [nearest] = this.#points
+        .filter((point) => Number.isFinite(value(point)))
+        .sort((a, b) => distance(a) - distance(b));
       write(readout, nearest ? this.format(value(nearest)) : "–");
       this.#cursor.setAttribute("d", nearest && age !== null ? `M${WINDOW - nearest.age} 0V100` : "");
     }

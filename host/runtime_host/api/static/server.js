@@ -37,7 +37,9 @@ export function askForKey(problem) {
     $("key").value = dialog.returnValue = "";
     dialog.showModal();
   }
-  return new Promise((resolve) => dialog.addEventListener("close", () => resolve(!!dialog.returnValue), { once: true }));
+  return new Promise((resolve) =>
+    dialog.addEventListener("close", () => resolve(!!dialog.returnValue), { once: true }),
+  );
 }
 
 $("change-key").hidden = !kept.get("key");
@@ -67,7 +69,7 @@ export const read = async (path, request) => (await call(path, request)).json();
 /** The events of a stream. One that is an error is thrown. */
 export async function* events(path, request) {
   const reader = (await call(path, request)).body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
+  for (let rest = ""; ;) {
     const { value, done } = await reader.read().catch((error) => lost(error, request));
     if (done) return;
     const lines = (rest + value).split("\n");
@@ -82,7 +84,9 @@ export async function* events(path, request) {
 
 async function send(path, credential, { body, ...request }) {
   // A header is bytes, which fetch takes as Latin-1.
-  const headers = credential ? { authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(credential))}` } : {};
+  const headers = credential
+    ? { authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(credential))}` }
+    : {};
   if (body?.constructor === Object) [body, headers["content-type"]] = [JSON.stringify(body), "application/json"];
   const response = await fetch(path, { method: body ? "POST" : "GET", body, headers, ...request }).catch((error) =>
     lost(error, request),

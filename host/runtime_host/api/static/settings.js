@@ -19,6 +19,12 @@ const CHIPS = {
 
 const given = () => Object.fromEntries([...new FormData(form)].filter(([, value]) => value.trim()));
 
+/** Once a call is answered, requiring another would never let the model reply. */
+export function freeTools() {
+  if (form.elements.tool_choice.value === "required") form.elements.tool_choice.value = "";
+  changed();
+}
+
 function reveal(open) {
   form.hidden = !open;
   $("show-settings").ariaExpanded = open;
@@ -27,7 +33,8 @@ function reveal(open) {
 /** The system message, and the other fields. It throws if one is not valid, and shows which. */
 export function settings() {
   const values = given();
-  for (const field of form.querySelectorAll(":invalid")) refuse(field, field.labels[0].firstChild.data, field.validationMessage);
+  for (const field of form.querySelectorAll(":invalid"))
+    refuse(field, field.labels[0].firstChild.data, field.validationMessage);
   for (const name of NUMBERS) values[name] &&= Number(values[name]);
   for (const [name, label] of Object.entries(JSON_FIELDS)) {
     try {
@@ -37,8 +44,10 @@ export function settings() {
     }
   }
   const { system, schema, tools, ...fields } = values;
-  if (tools !== undefined) fields.tools = [tools].flat().map((tool) => (tool?.function ? tool : { type: "function", function: tool }));
-  if (schema !== undefined) fields.response_format = { type: "json_schema", json_schema: { name: "reply", schema, strict: true } };
+  if (tools !== undefined)
+    fields.tools = [tools].flat().map((tool) => (tool?.function ? tool : { type: "function", function: tool }));
+  if (schema !== undefined)
+    fields.response_format = { type: "json_schema", json_schema: { name: "reply", schema, strict: true } };
   return { system, fields };
 }
 
@@ -51,7 +60,9 @@ function refuse(field, label, reason) {
 function changed() {
   const values = given();
   kept.set("settings", values);
-  $("in-force").replaceChildren(...Object.entries(values).map(([name, value]) => make("span.chip", CHIPS[name](value))));
+  $("in-force").replaceChildren(
+    ...Object.entries(values).map(([name, value]) => make("span.chip", CHIPS[name](value))),
+  );
 }
 
 form.oninput = changed;

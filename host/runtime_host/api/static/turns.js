@@ -58,7 +58,9 @@ export class ReplyView {
     this.element.ariaBusy = null;
     if (message.tool_calls) this.element.append(resultsForm(message.tool_calls, answer));
     const copy = message.content && copyButton(() => message.content);
-    this.element.append(make("footer.row", make("span.grow", note), copy, button("Retry", retry, "button.quiet.if-last")));
+    this.element.append(
+      make("footer.row", make("span.grow", note), copy, button("Retry", retry, "button.quiet.if-last")),
+    );
   }
 
   #catchUp(view, text, method) {
@@ -69,7 +71,9 @@ export class ReplyView {
 }
 
 function resultsForm(calls, answer) {
-  const fields = calls.map(() => make("textarea.code", { rows: 1, required: true, placeholder: "What the tool would return" }));
+  const fields = calls.map(() =>
+    make("textarea.code", { rows: 1, required: true, placeholder: "What the tool would return" }),
+  );
   const labels = calls.map((call, index) =>
     make("label", `Result of ${calls.length > 1 ? `call ${index + 1}, ` : ""}${call.function.name}`, fields[index]),
   );
