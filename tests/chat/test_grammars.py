@@ -119,7 +119,7 @@ def test_an_evicted_grammar_is_freed_once_no_job_needs_it(scripted, monkeypatch)
 
 def test_a_grammar_that_is_slow_wrong_or_huge_fails_alone(scripted, monkeypatch):
     async def test(session):
-        with monkeypatch.context() as patch, pytest.raises(RequestError, match="took over"):
+        with monkeypatch.context() as patch, pytest.raises(Unavailable, match="took over"):
             patch.setattr(module, "DEADLINE_SECONDS", 0.05)
             await session.handle('start: "a" // slow')
         for source, reason in (("start: missing", "missing"), ("start: <|none|>", "none"), (" " * 2**21, "long")):

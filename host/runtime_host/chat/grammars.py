@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from tokenizers import Tokenizer
 
-from runtime_host.serving import Worker
+from runtime_host.serving import Unavailable, Worker
 from runtime_host.spec import GrammarError
 
 from .checked import RequestError
@@ -36,8 +36,10 @@ class Grammars:
             self._cache.popitem(last=False)
         if not task.done():  # Past the deadline it goes on, so asking again starts no second compilation.
             await asyncio.wait([task], timeout=DEADLINE_SECONDS)
-        outcome = task.result() if task.done() else f"It took over {DEADLINE_SECONDS:g} seconds."
-        if isinstance(outcome, str):
+        if not task.done():  # The machine may be to blame.
+            message = f"Compiling the grammar for {param} took over {DEADLINE_SECONDS:g} seconds. Try again."
+            raise Unavailable(message, "grammar_timeout", retry_after=1)
+        if isinstance(outcome := task.result(), str):
             raise RequestError(f"Cannot compile the grammar for {param}. {outcome}", param)
         return outcome
 
