@@ -131,7 +131,7 @@ def test_what_is_outside_the_contract_is_refused(server, changes, param):
 def test_the_limits_on_size_and_time_refuse(server):
     assert server.call(PATH, ASKED | {"teamId": "x" * 2**17})[0] == 413
     status, answer = server.call(PATH, ASKED | {"limits": {"maximumDurationSeconds": 1e-6}, "cache_salt": "late"})
-    assert (status, answer["error"]["code"]) == (504, "decision_timeout")
+    assert (status, answer["error"]["code"]) == (408, "decision_timeout")
 
 
 def test_models_that_cannot_score_say_why(tmp_path):

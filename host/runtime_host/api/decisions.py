@@ -13,7 +13,6 @@ from pydantic import Field
 
 from runtime_host.chat import Model, Request, RequestError, Stream
 from runtime_host.chat.decisions import Closed, Decision
-from runtime_host.serving import Unavailable
 
 from . import receipts
 from .holding import hold_model
@@ -65,7 +64,7 @@ async def decide(http: HttpRequest) -> Response:
                 usage = (await stream.whole()).usage
     except TimeoutError:
         message = f"The decision took more than its limit of {limits.maximumDurationSeconds:g} s."
-        raise Unavailable(message, "decision_timeout", 504) from None
+        raise RequestError(message, "limits.maximumDurationSeconds", "decision_timeout", 408) from None
 
     from runtime_host.documents.openpond import sealed
 
