@@ -35,7 +35,7 @@ def home(tmp_path, monkeypatch):
     (tmp_path / "cache/litert" / ("b" * 32)).symlink_to(tmp_path / "elsewhere")
     cache_save("weights", "key", bytes(2_000_000))
     cache_save("a_plugins_own", "key", b"")
-    Record.of("backend", None, "id").save()
+    Record.of("backend", None, "id").add({})
     with closing(Shelf(tmp_path / "cache/state", 1000)) as shelf:
         shelf.write("c" * 64, b"state")
     Vault(vault_file(), 10, 10).close()

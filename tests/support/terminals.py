@@ -4,6 +4,7 @@ import os
 import pty
 import re
 import select
+import signal
 import subprocess
 import termios
 import time
@@ -36,13 +37,18 @@ class Terminal:
         return STYLES.sub("", self.raw[start : self._seen].decode(errors="replace"))
 
 
+def _log_in(descriptor):
+    os.login_tty(descriptor)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Tests that a shell runs in the background are born ignoring it.
+
+
 @contextmanager
 def terminal(*arguments, **variables):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
     with (
         environment(TERM="xterm", PROMPT_TOOLKIT_NO_CPR="1", **variables) as env,
-        subprocess.Popen([COMMAND, *map(str, arguments)], env=env, preexec_fn=lambda: os.login_tty(theirs)) as process,
+        subprocess.Popen([COMMAND, *map(str, arguments)], env=env, preexec_fn=lambda: _log_in(theirs)) as process,
     ):
         os.close(theirs)
         try:
