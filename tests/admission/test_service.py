@@ -14,6 +14,7 @@ from itertools import count
 
 import pytest
 
+from runtime_host.serving.ledger import Ledger
 from support.admission import Agent, admission_door
 from support.keys import admin_headers, bearing
 from support.scripted import script
@@ -39,7 +40,9 @@ def admitting(folder, ledger, *flags):
 
 @pytest.fixture(scope="module")
 def server(folder, tmp_path_factory):
-    with admitting(folder, tmp_path_factory.mktemp("ledger") / "ledger") as server:
+    with closing(Ledger(file := tmp_path_factory.mktemp("ledger") / "ledger")) as ledger, ledger.transaction():
+        ledger.set_capacity("a model that was once served", 9)
+    with admitting(folder, file) as server:
         yield server
 
 
@@ -57,7 +60,8 @@ def revoke(server, agent):
 
 
 def survey(server):
-    return server.call("/admin/admission", headers=admin_headers())[1]["data"][0]
+    (only,) = server.call("/admin/admission", headers=admin_headers())[1]["data"]
+    return only
 
 
 def refusal(answer):
@@ -112,7 +116,7 @@ def test_aliases_share_the_lanes_and_the_queue_goes_by_the_protocols_points(serv
         gauges = re.findall(
             r"^runtime_host_admission_(\w+)\{.*\} (\d+)", connection.getresponse().read().decode(), re.M
         )
-    assert dict(gauges) == {"slots": "2", "leases": "2", "queue": "5"}
+    assert gauges == [("slots", "2"), ("leases", "2"), ("queue", "5")]
     assert agent.outcome("cancel", inferenceRequestId="capped")["status"] == "cancelled"
     agent.release(held[0])
     assert agent.status("verifying")["admitted"]["slot"] == 0 and agent.status("plain")["position"] == 3

@@ -67,6 +67,7 @@ class Desk:
         return {
             model: {"admission_slots": slots, "admission_leases": len(running), "admission_queue": len(queue)}
             for model, (slots, running, queue, _) in (known | self.admission.occupancy).items()
+            if model in self.models.residents
         }
 
     def _scene(self, *models: str) -> Scene:

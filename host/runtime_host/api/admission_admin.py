@@ -29,8 +29,11 @@ class NewToken(Checked):
 
 @router.get("")
 async def show_slots(http: HttpRequest) -> Response:
-    models = await _desk(http).ask(lambda admission: admission.survey())
-    return json_response({"data": [_resource(*each) for each in models.items()]})
+    """A model that is no longer served is listed only while it has requests."""
+    desk = _desk(http)
+    models = (await desk.ask(lambda admission: admission.survey())).items()
+    shown = [(name, each) for name, each in models if name in desk.models.residents or each.running or each.queue]
+    return json_response({"data": [_resource(*each) for each in shown]})
 
 
 @router.post("/tokens")
