@@ -30,18 +30,18 @@ def be_the_peer(model: str, threads: str) -> None:
 
     whisper = WhisperModel(model, "cpu", compute_type="int8", cpu_threads=int(threads))
     for line in sys.stdin:
-        files, language = json.loads(line)
-        found = (whisper.transcribe(file, language, beam_size=1, temperature=0)[0] for file in files)
+        files, settings = json.loads(line)
+        found = (whisper.transcribe(file, beam_size=1, temperature=0, **settings)[0] for file in files)
         print(json.dumps(["".join(segment.text for segment in segments) for segments in found]), flush=True)
 
 
 @contextmanager
-def peer(python: str, model: str, threads: int, language: str | None) -> Iterator[Transcribe]:
+def peer(python: str, model: str, threads: int, settings: dict[str, object]) -> Iterator[Transcribe]:
     command = [python, __file__, "--be-the-peer", model, str(threads)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def transcribe(files: list[Path]) -> list[str]:
-            print(json.dumps([[*map(str, files)], language]), file=process.stdin, flush=True)
+            print(json.dumps([[*map(str, files)], settings]), file=process.stdin, flush=True)
             return json.loads(process.stdout.readline())
 
         yield transcribe
@@ -83,6 +83,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai/whisper-tiny")
     parser.add_argument("--minutes", type=float)
     parser.add_argument("--language", help="by default, both sides detect it")
+    parser.add_argument("--history", action="store_true", help="show both sides their previous text")
     parser.add_argument("--kv-cache")
     parser.add_argument("--at-once", type=int, default=1, help="how many of the files our side is sent together")
     parser.add_argument("--rounds", type=int, default=3)
@@ -94,10 +95,11 @@ def main() -> None:
         clips = joined(clips, given.minutes, folder / "long.wav") if given.minutes else clips
         model = stack.enter_context(runtime_host.load(given.model, quantize="q8_0", kv_cache=given.kv_cache))
         pool = stack.enter_context(ThreadPoolExecutor(given.at_once))
-        ours = partial(model.transcribe, language=given.language, fallback=False)
+        settings = {"language": given.language, "condition_on_previous_text": given.history}
+        ours = partial(model.transcribe, fallback=False, **settings)
         sides = {"runtime-host": lambda files: [transcript.text for transcript in pool.map(ours, files)]}
         if given.peer:
-            sides["faster-whisper"] = stack.enter_context(peer(*given.peer, available_threads(), given.language))
+            sides["faster-whisper"] = stack.enter_context(peer(*given.peer, available_threads(), settings))
         seconds, texts = {name: [] for name in sides}, {}
         for transcribe in sides.values():
             transcribe(warm_up)

@@ -99,7 +99,7 @@ def test_the_formats_and_the_stream_tell_the_same(create):
 
 def test_each_setting_reaches_the_model(server, create):
     settings = [{"language": "en"}, {"language": "de"}, {"language": "en", "prompt": "Hi"}]
-    settings += [{"language": "en", "extra_body": body} for body in ({"seed": 1}, {"condition_on_previous_text": 0})]
+    settings += [{"language": "en", "extra_body": body} for body in ({"seed": 1}, {"condition_on_previous_text": True})]
     texts = [create(**MADE, **each).text for each in settings]
     texts.append(server.client.audio.translations.create(**MADE, extra_body={"language": "en"}).text)
     assert len(set(texts)) == len(texts)

@@ -155,13 +155,13 @@ def test_when_every_try_is_bad_the_likeliest_that_does_not_repeat_is_kept():
 
 def test_the_prompt_leads_every_window_and_the_latest_text_fills_the_rest():
     samples, prompt = recording(120, [(at, at + 4) for at in range(0, 120, 5)]), VOCABULARY.encode(" Zoë")
-    transcript, asked = transcribe(samples, prompt="Zoë")
+    transcript, asked = transcribe(samples, prompt="Zoë", condition_on_previous_text=True)
     assert asked[0].prompt == prompt and {len(window.prompt) for window in asked[2:]} == {HEARING.prompt}
     before = [
         token for each in transcript.segments if each.seek < transcript.segments[-1].seek for token in each.tokens
     ]
     assert asked[-1].prompt == prompt + before[len(prompt) - HEARING.prompt :]
-    assert all(each.prompt == prompt for each in transcribe(samples, prompt="Zoë", condition_on_previous_text=False)[1])
+    assert all(each.prompt == prompt for each in transcribe(samples, prompt="Zoë")[1])
 
 
 @pytest.mark.parametrize("language", ["de", "DE", "de-AT", "German"])

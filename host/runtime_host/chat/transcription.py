@@ -38,7 +38,8 @@ class Speech(Checked):
     prompt: Annotated[str, Field(max_length=65536)] = ""
     temperature: Annotated[float, Field(ge=0, le=1)] = 0.0
     fallback: bool = True
-    condition_on_previous_text: bool = True
+    condition_on_previous_text: bool = False
+    """With it, a small model may copy an earlier sentence in place of the one that it hears."""
     seed: int = 0
     priority: Priority = 0
 

@@ -37,7 +37,7 @@ SETTINGS = "language", "translate", "prompt", "temperature", "seed"
 @click.option("--translate", is_flag=True, help="Write English, whatever is spoken.")
 @click.option("--prompt", metavar="TEXT", help="Names and spellings to expect, or the style to write in.")
 @click.option("--temperature", type=click.FloatRange(0, 1), help="By default 0, and more for a window that goes wrong.")
-@click.option("--no-history", is_flag=True, help="Do not show the model what it wrote for earlier windows.")
+@click.option("--history", is_flag=True, help="Show the model what it wrote for earlier windows.")
 @click.option("--seed", type=int, help="Draw other tokens at temperatures above 0.")
 @click.option("--format", "style", type=click.Choice(STYLES), help="By default text, or what -o's suffix names.")
 @click.option("-o", "--output", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="A file for it.")
@@ -56,7 +56,7 @@ def transcribe(model: str, file: BinaryIO, style: Any, output: Path | None, as_j
         raise click.UsageError("The output would replace the recording.")
     style = "verbose_json" if as_json else style or SUFFIXES.get(output.suffix.lower() if output else "", "text")
     settings = {name: options.pop(name) for name in SETTINGS}
-    settings["condition_on_previous_text"] = not options.pop("no_history")
+    settings["condition_on_previous_text"] = options.pop("history")
     stay_light()
     with runtime_host.load(model, max_lanes=1, **options) as loaded:
         text = _listen(loaded, file, settings, style, shown=not output and "json" not in style)
