@@ -2,6 +2,7 @@
 
 import io
 import os
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -91,17 +92,17 @@ def test_sixteen_streams_are_the_same_after_the_loss_of_a_replica(ray, server, m
             list(running)
             receipt = fetch(plain, calm[0][0]["id"])
         assert {whole(chunks)[2] for chunks in calm} == {"length"}
+        list(pool.map(listen, [server] * 16, [each | {"max_tokens": 1} for each in CHATS], [[]] * 16))  # For grammars.
         for losses in (1, 2):  # The second time, all is left to the first one's replacement.
             pair = workers(ray)
             for worker in pair:
                 worker.suspend()
             struck, running = heard_from(server)
+            eventually(lambda: figures(server)["open_replies"] >= 14)  # Steering may need a worker first.
             while not all(len(chunks) > 1 for chunks in struck):
-                for worker in pair:
-                    worker.resume()
-                    time.sleep(0.001)
-                    worker.suspend()
-                time.sleep(0.02)
+                for worker in pair:  # In a shell, where no listening thread can make the step a long one.
+                    subprocess.run(f"kill -CONT {worker.pid}; sleep 0.002; kill -STOP {worker.pid}", shell=True)
+                time.sleep(0.1)
             assert not any(whole(chunks)[2] for chunks in struck) and figures(server)["replicas"] == 2
             pair[0].parent().kill()
             for worker in pair:
