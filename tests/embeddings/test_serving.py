@@ -27,7 +27,7 @@ DOCUMENTS = ["The rocket left at dawn.", "Tea is a drink made from leaves.", "",
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(MINILM, RERANKER, "--backend", "cpu_amx") as server:
+    with serving(MINILM, RERANKER, "--backend", "cpu_amx", "--draft", "lookup") as server:
         yield server
 
 

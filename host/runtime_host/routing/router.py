@@ -172,7 +172,9 @@ class Router:
         return Route(backend.name, None, memory, record, engine, certificate, _warning(memory))
 
     def _drafting(self, engine: Engine) -> Certificate | None:
-        """Part of opening, since a drafter's kernels may fail too."""
+        """Part of opening, since a drafter's kernels may fail too. `--draft` is for the models that give replies."""
+        if engine.describe().capability("replies") is not True:
+            return None
         try:
             return certify(engine, self.strategy) if self.strategy else None
         except LoadError as error:
