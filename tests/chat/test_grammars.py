@@ -6,6 +6,7 @@ import json
 from contextlib import closing
 
 import jsonschema
+import psutil
 import pytest
 from tokenizers import Tokenizer
 
@@ -134,13 +135,15 @@ def test_a_grammar_that_is_slow_wrong_or_huge_fails_alone(scripted, monkeypatch)
     scripted(test)
 
 
-def test_a_worker_that_dies_fails_the_grammars_that_it_was_compiling(scripted):
+def test_a_grammar_that_a_worker_was_compiling_when_it_died_is_compiled_by_the_next(scripted):
     async def test(session):
         await session.handle('start: "a"')
         compiling = asyncio.ensure_future(session.handle('start: "a" // slow'))
-        session.start(namespace=script(then="die"))
-        with pytest.raises(Unavailable):
-            await compiling
+        assert await session.start()[1] == ("", "stop")
+        psutil.Process(session.worker.pid).kill()
+        (session.folder / "go").touch()
+        assert await session.start(await compiling)[1] == ("", "stop")
+        assert session.worker.restarts == 1
 
     scripted(test)
 

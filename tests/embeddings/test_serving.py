@@ -16,6 +16,7 @@ from runtime_host.routing import resolve
 from runtime_host.routing.resolve import _has_settings
 from runtime_host.serving import Unavailable
 from runtime_host.serving.worker import Limits
+from support.chat_models import chat_model
 from support.embedders import MINILM, RERANKER, mixed_texts, save_embedder, write
 from support.openapi import needs_specification, problems
 from support.servers import serving
@@ -167,3 +168,10 @@ def test_a_cache_that_lacks_the_pooling_files_is_not_taken_as_whole(tmp_path):
     assert not _has_settings(folder)
     (folder / "modules.json").unlink()
     assert not _has_settings(folder)
+
+
+def test_beside_a_chat_model_the_sizes_are_for_that_alone(tmp_path):
+    chat = chat_model(tmp_path, "llama")
+    with serving(chat, MINILM, "--backend", "cpu_amx", "--context", 1024, "--kv-tokens", 2048) as server:
+        contexts = {model.id: model.max_model_len for model in server.client.models.list() if model.loaded}
+    assert contexts == {str(chat): 1024, MINILM: 256}

@@ -71,7 +71,7 @@ def open_catalogue(stack: ExitStack, flags: SimpleNamespace) -> tuple["Catalogue
     def weigh(model: str) -> int:
         return PROCESS_BYTES if flags.ray else estimate(model, flags.backend, flags.quantize)
 
-    budget, begin = Budget(flags.memory), _beginner(flags)
+    budget, begin = Budget(flags.memory), _beginner(flags, models)
     alone = len(models) == 1 and not flags.memory  # Its worker then starts before anything has been read.
     first = {models[0]: Allowance()} if alone else budget.share_out({model: weigh(model) for model in models})
     stacks = {model: stack.enter_context(ExitStack()) for model in first}
@@ -112,7 +112,9 @@ def open_catalogue(stack: ExitStack, flags: SimpleNamespace) -> tuple["Catalogue
     return catalogue, prepare
 
 
-def _beginner(flags: SimpleNamespace) -> Callable[[str, ExitStack, "Allowance"], Callable[[], "Model"]]:
+def _beginner(
+    flags: SimpleNamespace, models: Sequence[str]
+) -> Callable[[str, ExitStack, "Allowance"], Callable[[], "Model"]]:
     """A way to start a model's worker, which returns a way to wait for it. Every Worker of a server is made here."""
     from runtime_host.serving import Worker
     from runtime_host.spec import Options
@@ -137,7 +139,8 @@ def _beginner(flags: SimpleNamespace) -> Callable[[str, ExitStack, "Allowance"],
             how = flags.node, flags.backend, flags.draft, flags.chat_template, given
             locked = open_locked(start, lock, flags.lock, *how)
             return lambda: locked
-        worker = start(Options(**given), flags.backend, flags.draft)
+        sizes = {"context": None, "kv_tokens": None} if _sized_for_others(flags, models, model) else {}
+        worker = start(Options(**given | sizes), flags.backend, flags.draft)
 
         def finish() -> "Model":
             from runtime_host.chat import Model
@@ -147,6 +150,15 @@ def _beginner(flags: SimpleNamespace) -> Callable[[str, ExitStack, "Allowance"],
         return finish
 
     return begin
+
+
+def _sized_for_others(flags: SimpleNamespace, named: Sequence[str], model: str) -> bool:
+    """--context and --kv-tokens are for the chat models, unless only other kinds are named."""
+    if not (flags.context or flags.kv_tokens) or list(named) == [model]:
+        return False
+    from runtime_host.routing.pulled import kind_of
+
+    return kind_of(model) != "chat" and (model not in named or "chat" in map(kind_of, named))
 
 
 def _names(models: Sequence[str], aliases: Sequence[str]) -> dict[str, str]:
