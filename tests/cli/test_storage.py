@@ -1,5 +1,6 @@
 import json
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -9,7 +10,7 @@ from runtime_host.cli.stores import history_file
 from runtime_host.serving.keys import make_admin_key
 from runtime_host.serving.shelf import Shelf
 from runtime_host.serving.vault import Vault, vault_file
-from runtime_host.spec import cache_save
+from runtime_host.spec import cache_save, write_whole
 from runtime_host.verify.records import Record
 
 FOREIGN = [
@@ -71,3 +72,15 @@ def test_clearing_spares_data_until_it_is_named_and_other_files_always(home):
     assert held() == {"receipts", "history", "admin-key"}
     storage("clear", *held())
     assert files(home) == set(FOREIGN) and "nothing to remove" in storage("clear").stdout
+
+
+@pytest.mark.parametrize("store", ["weights", "records", "state"])
+def test_what_a_killed_writer_left_is_cleared(home, store, monkeypatch):
+    before = files(home)
+    with monkeypatch.context() as patch:
+        for step in ("replace", "unlink"):
+            patch.setattr(Path, step, lambda *_, **__: None)
+        write_whole(home / "cache" / store / "never", b"half")
+    [left] = files(home) - before
+    storage("clear", store)
+    assert left not in files(home)

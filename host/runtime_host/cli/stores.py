@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from runtime_host.spec import cache_folder, data_folder
 
-DRAFT = r"|tmp[a-z0-9_]{8}"
+DRAFT = r"|tmp[0-9a-f]{16}"
 """What a process that was killed had begun to write."""
 TAG = b"RHCACHE"
 KEYED = r"[0-9a-f]{32}\.bin"
@@ -19,7 +19,7 @@ CACHES = {
     "triton": ("compiled GPU kernels", r"[A-Z2-7]{52}"),
     "litert": ("weights packed by LiteRT-LM", r"[0-9a-f]{32}"),
     "state": ("prompts cached by --cache-disk", r"[0-9a-f]{64}" + DRAFT),
-    "records": ("verification records", r".+-[0-9a-f]{16}\.json"),
+    "records": ("verification records", r".+-[0-9a-f]{16}\.json" + DRAFT),
     "digests": ("hashes of models' files", KEYED + DRAFT),
     "openings": ("marks of devices that have opened", KEYED + DRAFT),
     "merges": ("tokenizers' merges, from GGUF files", KEYED + DRAFT),
