@@ -15,7 +15,7 @@ from support.cluster import PRIVATE, cluster
 from support.keys import admin_headers
 from support.receipts import fetch
 from support.servers import command, environment, eventually, gone, serving
-from support.sounds import encoded, tone
+from support.sounds import encoded, warble
 from support.streams import CHATS, listen, varied_model, whole
 from support.text_models import save_text_model, user
 
@@ -139,7 +139,7 @@ def test_nothing_listens_beyond_loopback(ray, server):
 
 def test_errands_run_on_a_replica_which_does_not_outlive_its_host(ray, tmp_path):
     def heard(server):
-        audio = io.BytesIO(encoded(tone(2)))
+        audio = io.BytesIO(encoded(warble(2)))
         return server.client.audio.transcriptions.create(model=str(tmp_path), file=audio, language="en").text
 
     flags, before = (save_tiny_whisper(tmp_path), "--backend", "cpu_amx"), {*workers(ray)}

@@ -127,7 +127,7 @@ def test_a_receipt_outlives_its_server_and_is_for_one_key_only(folder, saying, o
 
 
 def test_a_reply_that_shutdown_ends_keeps_its_receipt(folder, saying, own_home):
-    with serving(folder) as server:
+    with serving(folder, "--drain-timeout", 0) as server:
         body = ASKING[CHAT] | saying("the hat", "wait") | {"stream": True}
         with closing(server.send(CHAT, body)) as connection:
             reply_id = id_in(connection.getresponse().readline())

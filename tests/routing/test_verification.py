@@ -45,11 +45,11 @@ def test_a_wrong_kernel_and_a_crash_are_routed_around_and_the_user_is_told(tiny,
 
     faulty("scaled crashing")
     routed, right, forced = run(), run("--backend", "cpu_amx"), run("--backend", "faulty")
-    wrong, crashed, successor = routed.stderr.splitlines()
+    wrong, crashed, successor, cut = routed.stderr.splitlines()
     assert wrong.startswith("faulty (scaled) is not used. Linear(") and "rounding allows" in wrong
     assert crashed.startswith("faulty (crashing) is not used. Attend(") and "Segmentation fault" in crashed
     assert successor.startswith("cpu_amx (") and successor.endswith("takes over.")
-    assert (routed.returncode, routed.stdout, right.stderr) == (0, right.stdout, "")
+    assert (routed.returncode, routed.stdout, right.stderr) == (0, right.stdout, f"{cut}\n") and "was cut" in cut
     assert (forced.returncode, forced.stdout, forced.stderr.count("\n")) == (1, "", 1)
     assert "Cannot use faulty (scaled)" in forced.stderr
 

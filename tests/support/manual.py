@@ -100,7 +100,9 @@ class Reader:
             case ["pip", "install", *_] | ["python" | "python3", "-m", "venv", _] | ["." | "source", _]:
                 return ""  # The environment is given. tests/install makes it in these ways.
             case ["make", *arguments]:
-                last = self.run("make", "--dry-run", "--no-print-directory", "-C", ROOT, *arguments).splitlines()[-1]
+                last = self.run(
+                    "make", "--dry-run", "--no-print-directory", "-C", ROOT, "ARGS=", *arguments
+                ).splitlines()[-1]
                 return self._type(last.removeprefix(".venv/bin/")) if arguments[0] == "serve" else ""
             case ["runtime-host", "serve", *arguments]:
                 self._server.close()
