@@ -10,12 +10,12 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from runtime_host.kit.speech import save_tiny_whisper
+from runtime_host.kit.speech import save_tiny_whisper, warble
 from support.cluster import PRIVATE, cluster
 from support.keys import admin_headers
 from support.receipts import fetch
 from support.servers import command, environment, eventually, gone, serving
-from support.sounds import encoded, warble
+from support.sounds import encoded
 from support.streams import CHATS, listen, varied_model, whole
 from support.text_models import save_text_model, user
 
