@@ -2,7 +2,6 @@ import atexit
 import gc
 import os
 import sys
-from collections import defaultdict
 from functools import partial
 
 import pytest
@@ -42,26 +41,6 @@ def pytest_unconfigure():
     """Triton would report what is frozen as leaked. Commands that ran in this process have asked to freeze at exit."""
     atexit.unregister(gc.freeze)
     gc.unfreeze()
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "by_turns: `device` is the reference, the best instruction set, and one other")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Where a test's cases differ in nothing that an instruction set changes, the lesser sets share them out.
-
-    Each set still runs the test, and each case still runs on one of them. Compiling every pair would take minutes.
-    """
-    others, tests, idle = list(DEVICES)[2:], defaultdict(lambda: defaultdict(list)), set()
-    for item in items:
-        if item.get_closest_marker("by_turns"):
-            tests[item.function][item.callspec.params["device"]].append(item)
-    for runs in tests.values():
-        for turn, cases in enumerate(runs[name] for name in others):
-            idle.update(set(cases) - set(cases[turn % max(len(cases), 1) :: len(others)]))
-    items[:] = [item for item in items if item not in idle]
 
 
 @pytest.fixture(scope="session", autouse=True)

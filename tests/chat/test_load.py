@@ -10,16 +10,10 @@ import runtime_host
 from runtime_host.chat import RequestError
 from runtime_host.serving import Unavailable
 from runtime_host.spec import LoadError
-from support.scripted import install, journal, script
+from support.scripted import journal, script
 from support.servers import environment, eventually, gone
 from support.text_models import save_text_model, spell, user
-
-
-@pytest.fixture(scope="module", autouse=True)
-def scripted(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(install(tmp_path_factory.mktemp("plugins"), scripted="support.scripted"))
-        yield
+from support.workers import scripted_plugin  # noqa: F401
 
 
 @pytest.fixture(scope="module")

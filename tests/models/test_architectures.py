@@ -62,7 +62,6 @@ CASES = {
 }
 
 
-@pytest.mark.by_turns
 @pytest.mark.parametrize(("model_type", "config"), CASES.values(), ids=CASES)
 def test_logits_match_transformers(device, tmp_path, model_type, config):
     save_tiny_model(tmp_path, model_type, **config)
@@ -106,7 +105,6 @@ def test_only_picked_rows_reach_the_last_mlp_and_the_head(device, tmp_path):
         np.testing.assert_array_equal(logits, every[picks], strict=True)
 
 
-@pytest.mark.by_turns
 @pytest.mark.parametrize(
     ("stored", "shared"), [("embeddings", True), ("head", True), ("both alike", True), ("both differing", False)]
 )

@@ -49,7 +49,6 @@ def test_table_matches_transformers(tmp_path, spelling, scaling):
     assert (np.abs(table - expected) <= 5e-7 + 2e-7 * np.arange(CONTEXT)[:, None]).all()
 
 
-@pytest.mark.by_turns
 @every_scaling
 @pytest.mark.parametrize("spelling", ["rope_parameters", "rope_type"])
 def test_logits_match_at_short_and_long_positions(device, tmp_path, spelling, scaling):

@@ -7,14 +7,8 @@ from runtime_host.scheduler.priority import LEVELS
 from runtime_host.spec import Finish, Generation
 from support.engines import Driver, collect, cpu_engine, finish
 from support.running import random_tokens
-from support.tiny_models import save_tiny_model
 
 BACKGROUND, NORMAL, INTERACTIVE = LEVELS.values()
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("model"), max_position_embeddings=4096)
 
 
 @pytest.fixture
