@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def model(scripted, folder):
+def model(folder):
     with runtime_host.load(folder, context=64) as loaded:
         yield loaded
 
