@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from runtime_host.chat import Catalogue, Model
     from runtime_host.routing.budget import Allowance
 
-DRAFT_WORDS = "auto", "off", "lookup", "self"
 CATALOGUE_FLAGS: dict[str, dict[str, Any]] = {
     "--memory": {
         "type": size,
@@ -52,6 +51,7 @@ def open_catalogue(stack: ExitStack, flags: SimpleNamespace) -> tuple["Catalogue
     """Also returns what to await on the event loop before any request. `stack` ends the first workers."""
     from runtime_host.routing import resolve
     from runtime_host.routing.budget import Allowance
+    from runtime_host.routing.bundles import DRAFT_WORDS
     from runtime_host.routing.resolve import resolve_adapter
     from runtime_host.serving.memory import PROCESS_BYTES, Budget, estimate
 

@@ -5,7 +5,7 @@ import os
 import re
 from typing import Literal, NamedTuple
 
-from runtime_host.spec import Artifact, Device, Graph, KVSpace, LoadError, Weight, pages_for
+from runtime_host.spec import Artifact, Device, Graph, KVSpace, LoadError, pages_for
 from runtime_host.spec.machine import total_bytes
 from runtime_host.verify.signatures import spaces_of
 
@@ -59,10 +59,6 @@ def file_bytes(artifact: Artifact) -> int:
         stem, several = re.subn(r"-\d{5}-of-", "-*-of-", glob.escape(path.name))
         files = [*path.parent.glob(stem)] if several else [path]
     return sum(file.stat().st_size for file in files if file.is_file())
-
-
-def weights_of(graph: Graph) -> set[Weight]:
-    return {each for op in graph.ops for each in vars(op).values() if isinstance(each, Weight)}
 
 
 def declared(least: int, recommended: int) -> Budget:

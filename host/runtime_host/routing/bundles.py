@@ -13,6 +13,14 @@ from .resolve import path_of, resolve
 if TYPE_CHECKING:
     from runtime_host.documents import Bundle, Component
 
+DRAFT_WORDS = {
+    "off": None,
+    "auto": Strategy("auto"),
+    "lookup": Strategy("prompt_lookup"),
+    "self": Strategy("self_draft"),
+}
+"""Any other value of `--draft` is a model."""
+
 
 class Selection(NamedTuple):
     artifact: Artifact
@@ -25,13 +33,7 @@ class Selection(NamedTuple):
         """What `--draft` asks for, and whether to do without its draft model if that cannot run."""
         if self.drafter:
             return Strategy("draft_model", self.drafter), not (self.bundle and self.bundle.own)
-        named = {
-            "off": None,
-            "auto": Strategy("auto"),
-            "lookup": Strategy("prompt_lookup"),
-            "self": Strategy("self_draft"),
-        }
-        return named[draft] if draft in named else Strategy("draft_model", resolve(draft)), False
+        return DRAFT_WORDS[draft] if draft in DRAFT_WORDS else Strategy("draft_model", resolve(draft)), False
 
 
 def select(model: str, backend: str | None = None, with_drafter: bool = False) -> Selection:

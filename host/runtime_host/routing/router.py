@@ -230,7 +230,7 @@ class _Weighed:
                 ) from error
             implied = budget.of_graph(graph, cast(Device, self._gate), router.options.context, self._accelerated)
             self.budgets.append(router.weigh(implied))
-        new = [weight for weight in budget.weights_of(graph) if weight not in self._counted]
+        new = [weight for weight in graph.weights if weight not in self._counted]
         self._counted.update(new)
         self.footprint = self.footprint._replace(weights=self.footprint.weights + sum(each.size for each in new))
         most, size = router.allowance.most, self.footprint.weights

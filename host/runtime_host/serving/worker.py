@@ -285,16 +285,22 @@ class Worker:
         for ticket in [*self._tickets.values()]:
             self._fail(ticket, Unavailable(self.failure))
 
+    def _take_back(self, tickets: Sequence[Ticket]) -> None:
+        """Hold the work of an Engine that has died, and fail what cannot go on."""
+        exact = self.wait().info.capability("exact") is True
+        verdicts = [(ticket, ticket.bereave(exact)) for ticket in tickets]
+        self._held |= {ticket.work.id: ticket for ticket in tickets}
+        for ticket, verdict in verdicts:
+            if verdict:
+                self._fail(ticket, verdict)
+
     async def _recover(self) -> None:
         log.error("The worker of %s has died. Starting another.", self.model)
         blamed = any(ticket.sent for ticket in self._tickets.values())
         self._blameless = 0 if blamed or time.monotonic() - self._born > SETTLED_SECONDS else self._blameless + 1
-        exact, problem = self.wait().info.capability("exact") is True, STILLBORN
-        verdicts = [(ticket, ticket.bereave(exact)) for ticket in self._tickets.values()]
-        self._held, self._suspect, self.gauges.lanes, self.gauges.queue = dict(self._tickets), None, 0, 0
-        for ticket, verdict in verdicts:
-            if verdict:
-                self._fail(ticket, verdict)
+        self._held, self.gauges.lanes, self.gauges.queue, problem = {}, 0, 0, STILLBORN
+        self._take_back([*self._tickets.values()])
+        self._suspect = None
         while self._blameless < ATTEMPTS and not self.failure:
             try:
                 await self._replace()

@@ -89,9 +89,13 @@ class Graph:
         return tuple(done)
 
     @property
+    def weights(self) -> set[Weight]:
+        """Adapters are left out."""
+        return {x for op in self.ops for x in vars(op).values() if isinstance(x, Weight)}
+
+    @property
     def weight_bytes(self) -> int:
-        """Of its weights, each counted once. Adapters are left out."""
-        return sum(each.size for each in {x for op in self.ops for x in vars(op).values() if isinstance(x, Weight)})
+        return sum(weight.size for weight in self.weights)
 
 
 @op

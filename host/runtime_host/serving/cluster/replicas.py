@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from runtime_host.routing.bundles import DRAFT_WORDS
 from runtime_host.spec import Options
 
 from ..worker import Limits, Worker
@@ -34,18 +35,13 @@ class Replicas(Worker):
         super()._patrol()
 
     def _resume(self, ticket_ids: Collection[int]) -> None:
-        self.restarts, exact = self.restarts + 1, self.wait().info.capability("exact") is True
-        tickets = [self._tickets[ticket_id] for ticket_id in sorted(ticket_ids) if ticket_id in self._tickets]
-        verdicts = [(ticket, ticket.bereave(exact)) for ticket in tickets]
-        self._held |= {ticket.work.id: ticket for ticket in tickets}
+        self.restarts += 1
+        self._take_back([self._tickets[ticket_id] for ticket_id in sorted(ticket_ids) if ticket_id in self._tickets])
         self._suspect = self._suspect if self._suspect and self._suspect.sent else None
-        for ticket, verdict in verdicts:
-            if verdict:
-                self._fail(ticket, verdict)
         self._dispatch()
 
 
 def _absolute(model: str) -> str:
     """A replica has another working folder. Anything but a path means the same there."""
     path = Path(model).expanduser()
-    return str(path.absolute()) if model not in ("auto", "off", "lookup", "self") and path.exists() else model
+    return str(path.absolute()) if model not in DRAFT_WORDS and path.exists() else model
