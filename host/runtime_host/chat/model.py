@@ -137,7 +137,8 @@ class Model:
         text, tokens, shown = self._chat(request, pictures) if request.messages else ("", [], [])
         template = self._template if request.messages else None
         boundaries = template.boundaries(request, text, tokens) if template and tokens and self.info.boundaries else ()
-        prompts = [Prompt(tokens, boundaries=boundaries)] if request.messages else []
+        continued = request.continues and bool(request.messages[-1].content or request.messages[-1].reasoning_content)
+        prompts = [Prompt(tokens, continued, boundaries=boundaries)] if request.messages else []
         prompts += [self._continuation(given, request.echo) for given in request.prompt]
         if not prompts or not all(prompt.tokens for prompt in prompts):
             raise RequestError("The prompt is empty.", param)

@@ -11,9 +11,10 @@ from .vocabulary import Vocabulary
 def plan_reply(request: Request, template: Template | None, prompt: str, vocabulary: Vocabulary) -> Layout | None:
     """None for plain text, which needs no parser and no grammar. A completion has no `template`."""
     thinking = template.thinking if template else None
-    if thinking and prompt.rstrip().endswith(thinking.close):
+    answering = request.continues and request.messages[-1].content
+    if thinking and (answering or prompt.rstrip().endswith(thinking.close)):
         thinking = None
-    calls = template.history.calls if template and request.tools else None
+    calls = template.calls if template and request.tools else None
     constraint, choice = request.constraint, request.tool_choice
     if not (thinking or calls or constraint):
         return None
@@ -21,11 +22,12 @@ def plan_reply(request: Request, template: Template | None, prompt: str, vocabul
     spellings += [thinking.open, thinking.close] if thinking else []
     if isinstance(constraint, StructuralTags):
         spellings += [structure.begin + structure.end for structure in constraint.structures]
+    resumed = request.continues and request.messages[-1].reasoning_content
     named = choice.name if isinstance(choice, NamedTool) else None
     return Layout(
         Markers(vocabulary.tags, " ".join(spellings)),
         thinking,
-        in_thought=bool(thinking and thinking.left_open(prompt)),
+        in_thought=bool(thinking and (resumed or thinking.left_open(prompt))),
         calls=calls,
         tools=[tool for tool in request.tools if choice != "none" and named in (None, tool.name)],
         must_call=choice not in ("auto", "none"),

@@ -159,6 +159,8 @@ class Request(Checked):
 
     messages: list[Message] = Field([], min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
     chat_template_kwargs: dict[str, Any] = Field({})
+    continue_final_message: bool | None = None
+    """Whether the reply goes on from a final assistant message. None leaves that to `continues`."""
     prompt: list[str | TokenIds] = Field([], max_length=MOST_CHOICES)
     echo: bool = False
     candidates: list[TokenIds] = Field([])
@@ -227,6 +229,28 @@ class Request(Checked):
     @property
     def images(self) -> list[Image]:
         return [image for message in self.messages for image in message.images]
+
+    @property
+    def continues(self) -> bool:
+        """Whether the reply goes on from the last message, in place of starting a turn.
+
+        A request for a call or a constrained answer starts a turn by default. Agent frameworks send one after the
+        assistant's finished answer, to get that answer again as JSON.
+        """
+        last = self.messages[-1] if self.messages else None
+        if last is None or last.role != "assistant" or last.tool_calls or self.continue_final_message is False:
+            return False
+        return self.constraint is None and self.tool_choice in ("auto", "none")
+
+    @model_validator(mode="after")
+    def _check_continuation(self) -> Self:
+        if self.continue_final_message and not self.continues:
+            message = (
+                "continue_final_message needs a last message from the assistant that has no tool calls, "
+                "and cannot be combined with a response format or a forced tool call."
+            )
+            raise RequestError(message, "continue_final_message")
+        return self
 
     @model_validator(mode="after")
     def _bound_counts(self) -> Self:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from .checked import RequestError
+from .constraints import Constraint, JsonObject, JsonSchema, OneOf, Regex
 from .grammars import DEADLINE_SECONDS, MOST_CHARACTERS
 from .keywords import Place, Rewrite, Unenforceable
 
@@ -20,6 +21,19 @@ MOST_SEARCHES = 8
 def literal(text: str) -> str:
     """An expression that matches just this text."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def constraint_rule(constraint: Constraint) -> str:
+    match constraint:
+        case JsonObject():
+            return json_rule({"type": "object"}, True, constraint.param)
+        case JsonSchema():
+            return json_rule(constraint.json_schema, constraint.strict, constraint.param)
+        case Regex():
+            return regex_rule(constraint.pattern, constraint.param)
+        case OneOf():
+            return choice_rule(constraint.choices, constraint.param)
+    raise TypeError(f"{constraint.type} is more than one rule")
 
 
 def choice_rule(options: Sequence[str], param: str) -> str:

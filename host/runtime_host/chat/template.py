@@ -18,7 +18,7 @@ from runtime_host.spec import LoadError
 
 from .checked import RequestError
 from .controls import Controls
-from .formats.catalogue import thinking_of
+from .formats.catalogue import Calls, thinking_of
 from .formats.history import GENERIC_TAGS, History, Turn
 from .images import MARK
 from .request import Message, Request, Tool
@@ -82,6 +82,10 @@ class Template:
     @cached_property
     def history(self) -> History:
         return History(partial(self._apply, {}), self._tokenizer.get_added_vocab())
+
+    @property
+    def calls(self) -> Calls:
+        return self.history.calls
 
     @cached_property
     def _takes_parts(self) -> bool:

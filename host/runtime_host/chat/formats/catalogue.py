@@ -84,6 +84,14 @@ def thinking_of(template: str) -> Thinking | None:
     return next((each for each in THINKING if each.open in text and each.close + each.gap in text), None)
 
 
+def calls_of(text: str, name: str, key: str) -> Calls | None:
+    """The format of a call in `text` to the tool `name`, whose first argument is `key`."""
+    for calls in CALLS:
+        if re.search(loosely(calls.opening + calls.head(name) + calls.notation.value + key), text):
+            return calls
+    return None
+
+
 def exactly(text: str) -> str:
     """A regular expression for `text`, which Python and llguidance read alike."""
     return re.sub(r"[\0-/:-@\[-`{-~]", lambda sign: f"\\x{ord(sign[0]):02x}", text)

@@ -3,8 +3,8 @@
 import regex
 
 from ..checked import RequestError
-from ..constraints import Constraint, JsonObject, JsonSchema, OneOf, Regex, StructuralTags
-from ..schemas import choice_rule, json_rule, literal, regex_rule
+from ..constraints import Constraint, StructuralTags
+from ..schemas import constraint_rule, json_rule, literal
 from .argument_rules import argument_rule
 from .catalogue import Calls, loosely
 from .lark import ANY, Lark, either, without
@@ -25,7 +25,7 @@ def reply_grammar(layout: Layout) -> str:
 
 def answer_grammar(constraint: Constraint) -> str:
     """The answer alone, as one schema or regular expression."""
-    return f"start: {_one_rule(constraint)}"
+    return f"start: {constraint_rule(constraint)}"
 
 
 def _answer(lark: Lark, layout: Layout) -> str:
@@ -66,20 +66,9 @@ def _calls(lark: Lark, layout: Layout, calls: Calls) -> str:
 
 
 def _constrained(lark: Lark, constraint: Constraint) -> str:
-    return _tagged(lark, constraint) if isinstance(constraint, StructuralTags) else lark.rule(_one_rule(constraint))
-
-
-def _one_rule(constraint: Constraint) -> str:
-    match constraint:
-        case JsonObject():
-            return json_rule({"type": "object"}, True, constraint.param)
-        case JsonSchema():
-            return json_rule(constraint.json_schema, constraint.strict, constraint.param)
-        case Regex():
-            return regex_rule(constraint.pattern, constraint.param)
-        case OneOf():
-            return choice_rule(constraint.choices, constraint.param)
-    raise TypeError(f"{constraint.type} is more than one rule")
+    return (
+        _tagged(lark, constraint) if isinstance(constraint, StructuralTags) else lark.rule(constraint_rule(constraint))
+    )
 
 
 def _tagged(lark: Lark, tags: StructuralTags) -> str:

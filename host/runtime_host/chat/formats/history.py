@@ -8,7 +8,7 @@ from collections.abc import Callable, Container
 from itertools import groupby
 from typing import Any
 
-from .catalogue import CALLS, HERMES, SPACE, TAUGHT, Calls, loosely
+from .catalogue import HERMES, SPACE, TAUGHT, Calls, calls_of, loosely
 
 Turn = dict[str, Any]
 Render = Callable[[list[Turn], list[Turn] | None], str]
@@ -56,11 +56,10 @@ class History:
         self.calls, self._native = HERMES if HERMES.marker in added_tokens else TAUGHT, False
         for self._wants_strings in (False, True):
             text = self._sample(_exchange("probe"))
-            for calls in CALLS if "Shown tool" in text and "Shown result" in text else ():
-                if re.search(loosely(calls.opening + calls.head("probe") + calls.notation.value + "key"), text):
-                    self.calls, self._native = calls, True
-                    self._learn_habits()
-                    return
+            if "Shown tool" in text and "Shown result" in text and (calls := calls_of(text, "probe", "key")):
+                self.calls, self._native = calls, True
+                self._learn_habits()
+                return
 
     def _learn_habits(self) -> None:
         spoken = self._sample(_exchange("probe", text="Shown text"))
