@@ -15,8 +15,8 @@ TEMPLATE = (
     "{{ message.content }}{% for call in message.tool_calls or [] %}"
     '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\n'
     "</tool_call>{% endfor %}<|end|>\n{% endfor %}"
-    "<|start|>assistant{{ ' ' + reasoning_effort if reasoning_effort }}\n"
-    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+    "{% if add_generation_prompt %}<|start|>assistant{{ ' ' + reasoning_effort if reasoning_effort }}\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
 )
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Today's weather."}

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from runtime_host.chat import Checked, JsonSchema, NamedTool, Request, RequestError
+from runtime_host.chat import Checked, JsonSchema, NamedTool, Request
 from runtime_host.chat.images import AS_DATA, Image
 
 from .http import Json
@@ -122,9 +122,6 @@ def _messages(fields: MessagesBody, offer: Offer) -> list[Json]:
         if turn.role != "system" or (turn.content and not cleared):
             with within(f"messages[{index}]"):
                 _add_turn(conversation, turn, offer)
-    if conversation.messages and conversation.messages[-1]["role"] == "assistant":
-        message = "This server does not support assistant message prefill. End messages with a user turn."
-        raise RequestError(message, "messages")
     return conversation.messages
 
 

@@ -27,6 +27,8 @@ PASSED_ON = (
     "priority",
     "steering",
     "chat_template_kwargs",
+    "continue_final_message",
+    "add_generation_prompt",
 )
 """The fields that mean the same in every protocol."""
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -40,16 +42,10 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "best_of": (1,),
     # Other servers' extensions.
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
     "chat_template": (),
     "min_tokens": (0,),
     "stop_token_ids": ([],),
     "truncate_prompt_tokens": (),
-    "grammar": ("",),
-    "json_schema": (),
-    "guided_whitespace_pattern": (),
-    "guided_grammar": (),
     "bad_words": ([],),
     "allowed_token_ids": (),
     "prompt_logprobs": (),

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 FREE = {
     "steering",
     "messages",
+    "continue_final_message",
+    "add_generation_prompt",
     "prompt",
     "echo",
     "logprobs",

@@ -165,7 +165,8 @@ class Model:
             raise RequestError(message, "messages")
         if request.images and not pictures:
             raise RequestError("These messages may hold only text.", "messages")
-        text, controls = self._template.render(request), self._template.controls
+        generation_prompt = request.continues or request.add_generation_prompt is not False
+        text, controls = self._template.render(request, generation_prompt), self._template.controls
         whole, shown = expanded(text, pictures, self.vocabulary.tokenizer, controls) if pictures else (text, [])
         self._check_size(controls.mend(text), "messages")
         return text, controls.encode(whole), shown

@@ -161,6 +161,8 @@ class Request(Checked):
     chat_template_kwargs: dict[str, Any] = Field({})
     continue_final_message: bool | None = None
     """Whether the reply goes on from a final assistant message. None leaves that to `continues`."""
+    add_generation_prompt: bool | None = None
+    """Whether the prompt ends by opening the assistant's turn. None opens one unless the reply `continues`."""
     prompt: list[str | TokenIds] = Field([], max_length=MOST_CHOICES)
     echo: bool = False
     candidates: list[TokenIds] = Field([])
@@ -240,10 +242,15 @@ class Request(Checked):
         last = self.messages[-1] if self.messages else None
         if last is None or last.role != "assistant" or last.tool_calls or self.continue_final_message is False:
             return False
+        if self.add_generation_prompt is not None and not self.continue_final_message:
+            return False  # As in vLLM, either value alone closes the last message.
         return self.constraint is None and self.tool_choice in ("auto", "none")
 
     @model_validator(mode="after")
     def _check_continuation(self) -> Self:
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt cannot both be true."
+            raise RequestError(message, "add_generation_prompt")
         if self.continue_final_message and not self.continues:
             message = (
                 "continue_final_message needs a last message from the assistant that has no tool calls, "

@@ -151,7 +151,6 @@ def test_fields_that_change_nothing_are_accepted(server):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"messages": [*user("hi"), {"role": "assistant", "content": "{"}]}, "prefill"),
         ({"messages": user([{"type": "document", "source": {}}])}, "messages[0].content[0].type"),
         ({"messages": [*user("hi"), USE, *result([{"type": "document"}])]}, "messages[2].content[0].content[0].type"),
         ({"messages": user(None)}, "messages[0].content"),
