@@ -2,7 +2,7 @@
 
 from .catalogue import Catalogue
 from .checked import Checked, RequestError
-from .constraints import Constraint, JsonObject, JsonSchema, OneOf, Regex, StructuralTags
+from .constraints import Constraint, Grammar, JsonObject, JsonSchema, OneOf, Regex, StructuralTags
 from .events import CallPiece, Choice, Logprob, Reply, Usage
 from .loading import AdapterSource, Recipe
 from .model import Model
@@ -19,6 +19,7 @@ __all__ = [
     "Choice",
     "Constraint",
     "Detokenizer",
+    "Grammar",
     "JsonObject",
     "JsonSchema",
     "Logprob",

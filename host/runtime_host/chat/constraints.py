@@ -35,6 +35,12 @@ class OneOf(_Constraint):
     choices: list[str] = Field(min_length=1, fail_fast=True)
 
 
+class Grammar(_Constraint):
+    type: Literal["grammar"] = "grammar"
+    grammar: Text
+    """In llama.cpp's GBNF, or in llguidance's dialect of Lark."""
+
+
 class Structure(Checked):
     begin: Text
     json_schema: dict[str, Any] = Field(alias="schema")
@@ -49,4 +55,4 @@ class StructuralTags(_Constraint):
     triggers: list[Text] = Field(min_length=1, max_length=64, fail_fast=True)
 
 
-Constraint = Annotated[JsonObject | JsonSchema | Regex | OneOf | StructuralTags, Field(discriminator="type")]
+Constraint = Annotated[JsonObject | JsonSchema | Regex | OneOf | Grammar | StructuralTags, Field(discriminator="type")]

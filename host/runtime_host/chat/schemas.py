@@ -8,9 +8,10 @@ from functools import lru_cache
 from typing import Any
 
 from .checked import RequestError
-from .constraints import Constraint, JsonObject, JsonSchema, OneOf, Regex
+from .constraints import Constraint, Grammar, JsonObject, JsonSchema, OneOf, Regex
 from .grammars import DEADLINE_SECONDS, MOST_CHARACTERS
 from .keywords import Place, Rewrite, Unenforceable
+from .user_grammars import grammar_rule
 
 LAYOUT = {"whitespace_pattern": r" |\n{1,2}[ \t]{0,32}", "json_allowed_escapes": 'nrbtf"\\'}
 r"""There is no \u, with which a key could spell a listed property another way, and so escape its schema."""
@@ -33,6 +34,9 @@ def constraint_rule(constraint: Constraint) -> str:
             return regex_rule(constraint.pattern, constraint.param)
         case OneOf():
             return choice_rule(constraint.choices, constraint.param)
+        case Grammar():
+            _check_text(constraint.grammar, constraint.param)
+            return grammar_rule(constraint.grammar, constraint.param)
     raise TypeError(f"{constraint.type} is more than one rule")
 
 
