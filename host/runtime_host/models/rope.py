@@ -13,6 +13,8 @@ from runtime_host.spec import Angles, Floats, LoadError, Weight
 class Rotation(BaseModel, allow_inf_nan=False):
     rope_theta: float = Field(10_000.0, gt=1)
     partial_rotary_factor: float = Field(1, gt=0, le=1)
+    amplitude_scale: PositiveFloat = 1
+    """A GGUF file's `rope.scaling.attn_factor`. It multiplies the amplitude of any kind of rope."""
 
     def frequencies(self, head_size: int) -> Floats:
         """Radians a position, for each pair of the columns that turn."""
@@ -30,7 +32,7 @@ class Rotation(BaseModel, allow_inf_nan=False):
         return max_position_embeddings
 
     def angles(self, context: int, head_size: int) -> Angles:
-        return Angles(Weight.of("rope", self.frequencies(head_size)), self.amplitude(), context)
+        return Angles(Weight.of("rope", self.frequencies(head_size)), self.amplitude() * self.amplitude_scale, context)
 
 
 class Default(Rotation):

@@ -18,11 +18,13 @@ Named = Iterable[tuple[str, Stored]]
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)(.*)", re.DOTALL)
 _YARN = {
     "original_max_position_embeddings": "original_context_length",
-    "attention_factor": "yarn_attn_factor",
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
     "truncate": "yarn_truncate",
 }
+"""`yarn_attn_factor` is left out, as in llama.cpp. The converter also fills it from vLLM's `attn_factor`, which is not
+an amplitude: DeepSeek-R1-0528-Qwen3-8B has 0.878 there, and both llama.cpp and transformers run it at 1.139.
+"""
 
 
 class Conversion:
@@ -55,7 +57,7 @@ class Conversion:
             raise LoadError(f"{self._path} lacks tensor 'token_embd.weight'")
         self.layers = self.setting("block_count", int)
         self.width = self.setting("embedding_length", int)
-        self.heads = self.setting("attention.head_count", int)
+        self.heads = self.of_layer("attention.head_count", 0)
         if self.layers > len(self.stored):
             raise LoadError(f"{self._path} has too few tensors for its {self.layers} layers")
 
@@ -115,6 +117,8 @@ class Conversion:
             raise LoadError(f"{self._path} has {tokens.count} tokens in its tokenizer, and embeddings for {vocabulary}")
         if self.optional("attention.causal") is False:
             raise LoadError(f"{self._path} is not a causal model")
+        if self.setting("expert_group_count", int, 0) > 1:
+            raise LoadError(f"{self._path} routes its experts in groups (expert_group_count), which is not supported")
         if rotated := [key for key in self._metadata if ".hadamard." in key]:
             raise LoadError(f"{self._path} has rotated weights ({rotated[0]}), which are not supported")
         return {
@@ -137,12 +141,17 @@ class Conversion:
         return self.of_layer("feed_forward_length", 0)
 
     def rope(self) -> dict[str, Any]:
-        factor = self.optional("rope.scaling.factor") or self.optional("rope.scale_linear")
-        kind = self.setting("rope.scaling.type", str, "linear" if factor else "none")
-        rope = {"rope_type": "default" if kind == "none" else kind, "factor": factor}
+        factor = self.optional("rope.scaling.factor") or self.optional("rope.scale_linear") or 1
+        kind = self.setting("rope.scaling.type", str, "linear")
+        if kind == "none" or (factor == 1 and kind in ("linear", "yarn")):
+            kind, factor = "default", 1
+        rope: dict[str, Any] = {"rope_type": kind, "factor": factor}
         rope |= {name: self.optional(f"rope.scaling.{key}") for name, key in _YARN.items()}
-        if kind == "none" and (divisors := self.stored.pop("rope_freqs.weight", None)):
-            rope = {"rope_type": "divided", "divisors": divisors.read().tolist()}
+        rope["original_max_position_embeddings"] = rope["original_max_position_embeddings"] or None
+        plain = kind in ("default", "linear") and isinstance(factor, int | float)
+        if plain and (divisors := self.stored.pop("rope_freqs.weight", None)):
+            rope = {"rope_type": "divided", "divisors": (divisors.read() * factor).tolist()}
+        rope["amplitude_scale"] = self.optional("rope.scaling.attn_factor")
         rope["rope_theta"] = self.setting("rope.freq_base", float, 10_000.0)
         if (turned := self.setting("rope.dimension_count", int, 0)) and (size := self.head_size(self.layers - 1)):
             rope["partial_rotary_factor"] = turned / size

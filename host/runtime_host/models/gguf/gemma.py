@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from runtime_host.spec import LoadError
+
 from ..checkpoint import Tensor
 from .base import Conversion, less_one
 from .tensors import Stored
@@ -21,11 +23,19 @@ class Gemma(Conversion):
 
     def slides(self, layer: int) -> bool:
         pattern = self.of_layer("attention.sliding_window_pattern", layer, 6)
-        slides = pattern if isinstance(pattern, bool) else pattern < 1 or (layer + 1) % pattern > 0
+        listed = isinstance(self.optional("attention.sliding_window_pattern"), list | bool)
+        slides = bool(pattern) if listed else pattern < 1 or (layer + 1) % pattern > 0
         return slides and bool(self.optional("attention.sliding_window"))
 
     def config(self) -> dict[str, Any]:
-        config, sliding = super().config(), {"rope_theta": self.setting("rope.freq_base_swa", float, 10_000.0)}
+        config = super().config()
+        sliding = {
+            "rope_theta": self.setting("rope.freq_base_swa", float, 10_000.0),
+            "amplitude_scale": self.optional("rope.scaling.attn_factor"),
+        }
+        size = self.setting("attention.key_length_swa", int, self.head_size(0))
+        if (turned := self.setting("rope.dimension_count_swa", int, size)) != size:
+            raise LoadError(f"rope.dimension_count_swa is {turned}, but Gemma turns all {size} columns of a head")
         return config | {
             "sliding_window": self.optional("attention.sliding_window") or None,
             "layer_types": ["sliding_attention" if self.slides(n) else "full_attention" for n in range(self.layers)],
