@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
 import socket
+import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -140,7 +143,7 @@ def test_a_gguf_is_chosen_by_its_label_and_fetched_with_all_its_parts(hub, tmp_p
     assert isinstance(fetched(), set) and second.exists()
     assert "has several GGUF models named Q4_0. It has: a-Q4_0, b-Q4_0." in fetched("org/model:Q4_0")
     assert "has no GGUF models named Q4_K. It has: F32/m-F32, a-Q4_0" in fetched("org/model:Q4_K")
-    assert "Choose one as org/model:QUANT" in fetched("org/model")
+    assert "Choose one as org/model:NAME" in fetched("org/model:Q4_0")
 
 
 def test_an_adapter_is_fetched_by_its_id_and_is_the_same_as_its_folder(hub, tmp_path):
@@ -154,3 +157,41 @@ def test_an_adapter_is_fetched_by_its_id_and_is_the_same_as_its_folder(hub, tmp_
         "adapter_config.json",
         "adapter_model.safetensors",
     }
+
+
+def gguf_files(*names):
+    return {"config.json": b"{}"} | {f"{name}.gguf": name.encode() for name in names}
+
+
+def pulled_text(model, hub, tmp_path):
+    hub.requests.clear()
+    result = pull(model, hub.server_port, tmp_path)
+    assert result.returncode == 0, result.stderr
+    return Path(result.stdout.strip()).read_text()
+
+
+def test_no_quant_means_q4_k_m_whatever_else_was_pulled(hub, tmp_path):
+    hub.files = gguf_files("m-Q8_0", "m-UD-Q4_K_M", "m-Q4_K_M", "eagle3-m-Q4_K_M", "dflash-m-Q4_K_M")
+    assert pulled_text("org/model:UD-Q4_K_M", hub, tmp_path) == "m-UD-Q4_K_M"
+    assert pulled_text("org/model", hub, tmp_path) == "m-Q4_K_M"
+    for model in ("org/model", "org/model:q4_k_m"):
+        assert (pulled_text(model, hub, tmp_path), hub.requests) == ("m-Q4_K_M", [])
+    assert len([*tmp_path.glob("cache/*/snapshots/*/*.gguf")]) == 2
+
+
+def test_quants_that_were_pulled_at_different_revisions_are_both_found(hub, tmp_path):
+    hub.files = gguf_files("m-Q4_0", "m-Q8_0", "m-Q4_K_M")
+    pulled_text("org/model:Q4_0", hub, tmp_path)
+    hub.commit = "b" * 40
+    pulled_text("org/model:Q8_0", hub, tmp_path)
+    assert (pulled_text("org/model:Q4_0", hub, tmp_path), hub.requests) == ("m-Q4_0", [])
+    script = "from runtime_host.routing.pulled import pulled_models; print(*sorted(pulled_models()))"
+    env = os.environ | using(hub.server_port, tmp_path)
+    listed = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+    assert (listed.split(), hub.requests) == (["org/model:Q4_0", "org/model:Q8_0"], [])
+
+
+def test_safetensors_win_over_a_gguf_file_that_was_pulled_from_beside_them(hub, tmp_path):
+    hub.files["m-Q4_K_M.gguf"] = b"m-Q4_K_M"
+    pulled_text("org/model:Q4_K_M", hub, tmp_path)
+    assert Path(pull("org/model", hub.server_port, tmp_path).stdout.strip(), "model.safetensors").exists()

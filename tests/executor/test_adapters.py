@@ -112,7 +112,7 @@ def test_a_mixed_batch_gives_each_request_the_bits_that_it_gets_alone(tmp_path, 
     ("config", "named"),
     [
         ({"use_dora": True}, "use_dora"),
-        ({"modules_to_save": ["lm_head"]}, r"lm_head\.weight"),
+        ({"modules_to_save": ["norm"]}, r"norm\.weight"),
         ({"target_modules": ["embed_tokens", "q_proj"]}, "lora_embedding_A"),
         ({"lora_bias": True}, r"lora_B\.bias"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),

@@ -9,6 +9,7 @@ from runtime_host.executor.lowering import with_spaces
 from runtime_host.models import load_model
 from runtime_host.routing import resolve
 from runtime_host.spec import LoadError
+from runtime_host.verify.reference import ReferenceDevice
 from support.running import model_logits, random_tokens
 from support.tiny_models import edit_config, save_tiny_model
 
@@ -74,3 +75,34 @@ def test_a_config_that_misstates_the_bits_is_refused(tmp_path):
     edit_config(folder, quantization={"bits": 8, "group_size": 32})
     with pytest.raises(LoadError, match="not 8-bit codes in groups of 32"):
         load_model(folder)
+
+
+TOWERS = {
+    "qwen3_5": ["vision_tower.blocks.0.attn.qkv", "vision_tower.merger.linear_fc1"],
+    "gemma4": [
+        "vision_tower.encoder.layers.0.mlp.up_proj.linear",
+        "audio_tower.layers.0.lconv1d.linear_end.linear",
+        "embed_vision.embedding_projection",
+        "embed_audio.embedding_projection",
+    ],
+}
+"""As mlx-vlm names them."""
+
+
+@pytest.mark.parametrize("quantise", [True, False], ids=["quantised", "unquantised"])
+@pytest.mark.parametrize("model_type", TOWERS)
+def test_a_folder_with_mlx_vlms_towers_gives_mlx_lms_logits(tmp_path, model_type, quantise):
+    folder, _ = quantised(tmp_path, model_type, **CASES[model_type][1])
+    if not quantise:
+        model, fields = utils.load_model(tmp_path / "source")
+        utils.save_model(folder, model)
+        utils.save_config(fields, folder / "config.json")
+    towers = {f"{name}.weight": mx.ones((8, 64)) for name in TOWERS[model_type]}
+    if quantise:
+        parts = (f"{TOWERS[model_type][-1]}.{part}" for part in ("weight", "scales", "biases"))
+        towers |= dict(zip(parts, mx.quantize(mx.ones((8, 64)), 32, 4), strict=True))
+    mx.eval(tensors := mx.load(str(folder / "model.safetensors")) | towers)
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors, {"format": "mlx"})
+
+    ours = model_logits(ReferenceDevice(), with_spaces(load_model(folder), format="f32"), TOKENS)
+    np.testing.assert_allclose(ours, utils.load_model(folder)[0](mx.array([TOKENS]))[0], atol=2e-3)

@@ -31,7 +31,7 @@ def pull(models: Sequence[str], update: bool, as_json: bool) -> None:
 
 
 def _bytes(path: Path) -> int:
-    from runtime_host.routing.resolve import PART
+    from runtime_host.routing.gguf_repos import PART
 
     def model_of(file: Path) -> str:
         return PART.sub("", file.name)

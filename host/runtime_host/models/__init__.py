@@ -1,5 +1,6 @@
 """Checkpoints become Graphs. Each architecture is one module, named as the `model_type` in its config.json."""
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from . import gemma3, gemma4, idefics3, llama, mistral, qwen2, qwen3, qwen3_5, q
 from .checkpoint import Checkpoint, read_json
 from .decoder import Model
 from .gguf import read_gguf
-from .mlx_files import read_mlx
+from .mlx_files import has_mlx_layout, read_mlx
 from .shards import read_shards
 
 __all__ = ["ARCHITECTURES", "Model", "load_model"]
@@ -37,6 +38,10 @@ ARCHITECTURES = {
 }
 SIGHTED = {"idefics3": idefics3.build, "smolvlm": idefics3.build}
 """Those that read images. They need their folder, which says how an image is cut."""
+TRAINING_LEFTOVERS = re.compile(
+    r"(^|\.)(rotary_emb\w*\.(\w*inv_freq|cos_cached|sin_cached)|(v_head|value_head)\..+|_extra_state)$"
+)
+"""Tensors that no logit depends on: rope's buffers, the value head of RLHF, and Transformer Engine's state."""
 
 
 class Identity(BaseModel, extra="allow"):
@@ -59,9 +64,12 @@ def read_folder(folder: Path, known: Collection[str] = ARCHITECTURES) -> Checkpo
     identity = read_json(folder / "config.json", Identity)
     if identity.model_type not in known:
         raise LoadError(f"unknown architecture {identity.model_type!r}; the known ones are {', '.join(known)}")
-    if identity.quantization:
-        return read_mlx(identity.model_dump(), read_shards(folder))
-    if identity.quantization_config:
+    if identity.quantization_config and not identity.quantization:
         method = identity.quantization_config.get("quant_method", "unnamed")
         raise LoadError(f"quantization_config ({method!r}) is not supported; use the model's unquantised checkpoint")
-    return Checkpoint(identity.model_dump(), read_shards(folder))
+    tensors = {name: tensor for name, tensor in read_shards(folder).items() if not TRAINING_LEFTOVERS.search(name)}
+    if unmerged := next((name for name in tensors if ".lora_A." in name), None):
+        raise LoadError(f"tensor {unmerged!r} is of an adapter that was not merged; save after merge_and_unload()")
+    if identity.quantization or has_mlx_layout(tensors):
+        return read_mlx(identity.model_dump(), tensors)
+    return Checkpoint(identity.model_dump(), tensors)

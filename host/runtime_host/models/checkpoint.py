@@ -48,6 +48,10 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Empty for a tensor that is not there."""
+        return self._tensors[name].shape if name in self._tensors else ()
+
     def renamed(self, rename: Callable[[str], str], **fields: object) -> "Checkpoint":
         """The same tensors under other names, and with some fields of the config changed."""
         tensors = {rename(name): tensor for name, tensor in self._tensors.items()}

@@ -43,6 +43,9 @@ HEADS = {
     "language_model.model": "language_model.lm_head.weight",
 }
 """The prefixes that a decoder's tensors may have, alone or beside a vision model's, and the head's name with each."""
+_TOWERS = "visual vision_tower vision_embedder audio_tower embed_vision embed_audio multi_modal_projector mtp"
+UNUSED_TOWERS = tuple(f"{prefix}{tower}.*" for tower in _TOWERS.split() for prefix in ("", "*."))
+"""The parts of Gemma and Qwen3.5 that text never passes through, as transformers and mlx-vlm name them."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +138,13 @@ class Decoder:
         names = [f"{self.root}.embed_tokens.weight", HEADS[self.root]]
         if tied := self.config.tie_word_embeddings:
             names = [name for name in names if name in self.checkpoint] or names
+        for name in names:
+            shape = self.checkpoint.shape(name)
+            if shape[1:] == (self.config.hidden_size,) and shape[0] != self.config.vocab_size:
+                raise LoadError(
+                    f"tensor {name!r} has {shape[0]} rows, but vocab_size is {self.config.vocab_size}. "
+                    "If training resized the vocabulary, correct vocab_size in config.json"
+                )
         tables = [self.checkpoint.weight(name, self.config.vocab_size, self.config.hidden_size) for name in names]
         first, last = tables[0], tables[-1]
         if tied and first is not last and np.array_equal(first.read(), last.read()):

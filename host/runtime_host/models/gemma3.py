@@ -9,10 +9,8 @@ from runtime_host.spec import Activation, Embed, Nonlinearity, Op
 
 from .checkpoint import Checkpoint
 from .config import WindowedConfig
-from .decoder import Decoder, Model
+from .decoder import UNUSED_TOWERS, Decoder, Model
 from .rope import RopeParameters, Rotation, gather_rope_parameters, split_rope_parameters
-
-SKIPPED = ("*.rotary_emb.inv_freq", "*vision_tower.*", "*multi_modal_projector.*")
 
 
 class GemmaConfig(WindowedConfig):
@@ -92,5 +90,5 @@ class Gemma(Decoder):
 
 
 def build(checkpoint: Checkpoint, context: int | None) -> Model:
-    checkpoint.skip(*SKIPPED)
+    checkpoint.skip(*UNUSED_TOWERS)
     return Gemma(checkpoint, checkpoint.config(Config), context, norm_offset=1).model()

@@ -13,12 +13,11 @@ from runtime_host.spec import Embed, Gated, LoadError, Op, RMSNorm, Store, Weigh
 
 from .checkpoint import Checkpoint
 from .config import Heads
-from .decoder import Model, derived
+from .decoder import UNUSED_TOWERS, Model, derived
 from .experts import experts, route
 from .gemma3 import Gemma, GemmaConfig
 from .rope import gather_rope_parameters, split_rope_parameters
 
-SKIPPED = ("*.rotary_emb.inv_freq", "model.vision_*", "model.audio_*", "model.embed_vision.*", "model.embed_audio.*")
 FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
 
 
@@ -92,7 +91,7 @@ class Gemma4(Gemma):
     config: Config
 
     def __init__(self, checkpoint: Checkpoint, config: Config, context: int | None) -> None:
-        checkpoint.skip(*SKIPPED)
+        checkpoint.skip(*UNUSED_TOWERS, "model.vision_*", "model.audio_*")
         super().__init__(checkpoint, config, context, norm_offset=0)
         self._latest: dict[tuple[bool, Heads], Store] = {}
 

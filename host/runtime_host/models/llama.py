@@ -4,8 +4,6 @@ from .checkpoint import Checkpoint
 from .config import DecoderConfig
 from .decoder import Decoder, Model
 
-SKIPPED = ("*.rotary_emb.inv_freq",)
-
 
 class Config(DecoderConfig):
     attention_bias: bool = False
@@ -14,6 +12,5 @@ class Config(DecoderConfig):
 
 def build(checkpoint: Checkpoint, context: int | None) -> Model:
     config = checkpoint.config(Config)
-    checkpoint.skip(*SKIPPED)
     bias = config.attention_bias
     return Decoder(checkpoint, config, context, qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias).model()

@@ -6,8 +6,6 @@ from .checkpoint import Checkpoint
 from .config import WindowedConfig
 from .decoder import Decoder, Model
 
-SKIPPED = ("*.rotary_emb.inv_freq",)
-
 
 class Config(WindowedConfig):
     intermediate_size: PositiveInt = 14336
@@ -16,5 +14,4 @@ class Config(WindowedConfig):
 
 
 def build(checkpoint: Checkpoint, context: int | None) -> Model:
-    checkpoint.skip(*SKIPPED)
     return Decoder(checkpoint, checkpoint.config(Config), context).model()

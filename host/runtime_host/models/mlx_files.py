@@ -1,4 +1,4 @@
-"""Reads the folders that mlx-lm has quantised."""
+"""Reads the folders that mlx-lm and mlx-vlm write, quantised or not."""
 
 import re
 from collections.abc import Mapping
@@ -23,17 +23,26 @@ class Grouping(BaseModel):
     group_size: Literal[32, 64, 128]
 
 
+def has_mlx_layout(tensors: Mapping[str, Tensor]) -> bool:
+    """An unquantised folder's config has no mark, but MLX stacks experts and lays out convolutions in its own way."""
+    return any(STACKED.search(name) or _is_mlx_convolution(name, tensor) for name, tensor in tensors.items())
+
+
+def _is_mlx_convolution(name: str, tensor: Tensor) -> bool:
+    return name.endswith("linear_attn.conv1d.weight") and tensor.shape[2:] == (1,)
+
+
 def read_mlx(fields: Mapping[str, Any], stored: Mapping[str, Tensor]) -> Checkpoint:
     tensors = {}
-    for name, tensor in _join_groups(stored, fields["quantization"]).items():
+    for name, tensor in _join_groups(stored, fields["quantization"] or {}).items():
         if fields["model_type"].startswith("qwen3_5"):
             tensor = _as_published(name, tensor)
         tensors[STACKED.sub(r"experts.\1", name)] = tensor
-    return Checkpoint(fields, tensors, quantised=True)
+    return Checkpoint(fields, tensors, quantised=bool(fields["quantization"]))
 
 
 def _as_published(name: str, tensor: Tensor) -> Tensor:
-    if name.endswith("conv1d.weight") and tensor.shape[2:] == (1,):
+    if _is_mlx_convolution(name, tensor):
         shape = tensor.shape[0], 1, tensor.shape[1]
         return tensor._replace(shape=shape, read=lambda: tensor.read().reshape(shape))
     if SHIFTED.search(name) and tensor.dtype in FLOAT_TYPES:

@@ -6,8 +6,6 @@ from .checkpoint import Checkpoint
 from .config import WindowedConfig
 from .decoder import Decoder, Model
 
-SKIPPED = ("*.rotary_emb.inv_freq",)
-
 
 class Config(WindowedConfig):
     vocab_size: PositiveInt = 151936
@@ -25,5 +23,4 @@ class Config(WindowedConfig):
 
 
 def build(checkpoint: Checkpoint, context: int | None) -> Model:
-    checkpoint.skip(*SKIPPED)
     return Decoder(checkpoint, checkpoint.config(Config), context, qkv_bias=True).model()

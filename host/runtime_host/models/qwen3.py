@@ -6,8 +6,6 @@ from . import qwen2
 from .checkpoint import Checkpoint
 from .decoder import Decoder, Model
 
-SKIPPED = ("*.rotary_emb.inv_freq",)
-
 
 class Config(qwen2.Config):
     head_dim: PositiveInt | None = 128
@@ -16,6 +14,5 @@ class Config(qwen2.Config):
 
 def build(checkpoint: Checkpoint, context: int | None) -> Model:
     config = checkpoint.config(Config)
-    checkpoint.skip(*SKIPPED)
     bias = config.attention_bias
     return Decoder(checkpoint, config, context, qkv_bias=bias, output_bias=bias, qk_norm=True).model()

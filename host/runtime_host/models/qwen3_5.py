@@ -21,9 +21,8 @@ from runtime_host.spec import (
 
 from .checkpoint import Checkpoint
 from .config import DecoderConfig
-from .decoder import Decoder, Model, derived
+from .decoder import UNUSED_TOWERS, Decoder, Model, derived
 
-SKIPPED = ("*.rotary_emb.inv_freq", "model.visual.*", "visual.*", "mtp.*")
 LENGTH_EPSILON = 1e-6
 
 
@@ -64,7 +63,7 @@ class Qwen35(Decoder):
     config: Config
 
     def __init__(self, checkpoint: Checkpoint, config: Config, context: int | None) -> None:
-        checkpoint.skip(*SKIPPED)
+        checkpoint.skip(*UNUSED_TOWERS)
         bias = config.attention_bias
         super().__init__(checkpoint, config, context, qkv_bias=bias, output_bias=bias, qk_norm=True, norm_offset=1)
 

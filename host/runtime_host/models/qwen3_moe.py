@@ -9,8 +9,6 @@ from .config import DecoderConfig
 from .decoder import Decoder, Model
 from .experts import experts, route
 
-SKIPPED = ("*.rotary_emb.inv_freq",)
-
 
 class Config(DecoderConfig):
     vocab_size: PositiveInt = 151936
@@ -46,6 +44,5 @@ class Qwen3Moe(Decoder):
 
 def build(checkpoint: Checkpoint, context: int | None) -> Model:
     config = checkpoint.config(Config)
-    checkpoint.skip(*SKIPPED)
     bias = config.attention_bias
     return Qwen3Moe(checkpoint, config, context, qkv_bias=bias, output_bias=bias, qk_norm=True).model()

@@ -10,8 +10,6 @@ from .config import WindowedConfig
 from .decoder import Decoder, Model
 from .rope import Rotation
 
-SKIPPED = ("*.rotary_emb.inv_freq",)
-
 
 class Config(WindowedConfig):
     rope_defaults: ClassVar[Mapping[str, Any]] = {"rope_theta": 2e6}
@@ -46,6 +44,5 @@ class Config(WindowedConfig):
 
 def build(checkpoint: Checkpoint, context: int | None) -> Model:
     config = checkpoint.config(Config)
-    checkpoint.skip(*SKIPPED)
     bias = config.attention_bias
     return Decoder(checkpoint, config, context, qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias).model()

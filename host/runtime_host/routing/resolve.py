@@ -3,19 +3,20 @@
 import glob
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from fnmatch import fnmatch
 from pathlib import Path
 
 from runtime_host.spec import Artifact, LoadError
 
+from .gguf_repos import DEFAULT_QUANTS, cached_listing, cached_models
+from .gguf_repos import gguf_models as gguf_models
+from .gguf_repos import labelled as labelled
 from .plugins import explain
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-PART = re.compile(r"(-\d{5}-of-(\d{5}))?\.gguf$")
-COMPANION = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
-"""GGUF files that lie beside a model, and are none."""
 SINGLE_FILES = {".gguf": "llama-cpp", ".litertlm": "litert-lm"}
 """The runtime class of each."""
 INDEX = "model.safetensors.index.json"
@@ -70,12 +71,25 @@ def resolve(model: str, update: bool = False) -> Artifact:
     if not path.is_dir():
         if not HUB_ID.fullmatch(model) or single:
             raise LoadError(f"There is no model folder or file at {model}.")
-        path = _fetch(model, update)
+        if (path := _fetch(model, update)).is_file():
+            return Artifact(path, SINGLE_FILES[".gguf"])
     if not (path / "config.json").is_file():
-        hint = "".join(f" To run a GGUF, name the file, such as {file}." for file in sorted(path.glob("*.gguf"))[:1])
-        advice = " Name the folder that holds that file and the weights."
-        raise LoadError(f"{model} is not a model: it has no config.json.{hint or advice}")
+        raise LoadError(f"{model} is not a model: it has no config.json. {_advice(path)}")
     return Artifact(path.absolute(), _folder_class(path))
+
+
+def _advice(folder: Path) -> str:
+    """What the user probably meant, given a folder that is not a model."""
+    from runtime_host.models.lora_files import newest_subfolder
+
+    adapter = folder if (folder / ADAPTER[0]).exists() else newest_subfolder(folder, ADAPTER[0])
+    if models := gguf_models(file.name for file in folder.glob("*")):
+        return f"To run a GGUF, name the file, such as {folder / models[labelled(models, '')[0]][0]}."
+    if adapter != folder and (checkpoint := newest_subfolder(folder, "config.json")):
+        return f"Name the folder that holds that file and the weights, such as {checkpoint}."
+    if adapter:
+        return f"It holds a LoRA adapter, so name its base as MODEL, and add --lora {adapter}."
+    return "Name the folder that holds that file and the weights."
 
 
 def resolve_adapter(adapter: str) -> Path:
@@ -83,8 +97,10 @@ def resolve_adapter(adapter: str) -> Path:
     path = path_of(adapter)
     if path.is_dir():
         return path.absolute()
+    if path.name in ADAPTER and path.is_file():
+        return path.parent.absolute()
     if path.exists() or not HUB_ID.fullmatch(adapter):
-        raise LoadError(f"There is no adapter's folder at {adapter}.")
+        raise LoadError(f"There is no adapter's folder at {adapter}. An adapter is PEFT's {' and '.join(ADAPTER)}.")
     from huggingface_hub import errors, snapshot_download
 
     with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
@@ -113,57 +129,57 @@ def _folder_class(folder: Path) -> str:
 
 
 def _fetch(model: str, update: bool) -> Path:
+    """A folder of safetensors, or else the default GGUF file."""
     from huggingface_hub import errors, list_repo_files, snapshot_download
 
     with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
         folder = Path(snapshot_download(model, allow_patterns=NEEDED, local_files_only=True))
         if not update and _has_weights(folder) and _has_settings(folder) and any(folder.glob("tokenizer*")):
             return folder
+    if not update and (file := _cached_gguf(model, "")):
+        return file
     with _downloading(model) as download:
         if update:
             list_repo_files(model)  # With no answer from the hub, a download would settle for the cache.
         folder = download(model, NEEDED)
         if _has_weights(folder):
             return folder
-        if models := gguf_models(list_repo_files(model)):
-            raise LoadError(f"{model} holds GGUF files. Choose one as {model}:QUANT, from {', '.join(models)}.")
+        files = list_repo_files(model)
+    if gguf_models(files):
+        return _fetch_gguf(model, "", update=True)
+    if ADAPTER[0] in files:
+        raise LoadError(f"{model} is a LoRA adapter. Name its base as MODEL, and add --lora {model}.")
     raise LoadError(f"{model} has no safetensors weights. Pickled weights are never loaded.")
 
 
 def _fetch_gguf(repository: str, label: str, update: bool) -> Path:
-    """The first part of the one model whose name is, or ends in, `label`."""
-    from huggingface_hub import errors, list_repo_files, snapshot_download
+    """The first part of the model that `label` chooses."""
+    from huggingface_hub import list_repo_files
 
-    with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
-        folder = Path(snapshot_download(repository, allow_patterns=[], local_files_only=True))
-        models = gguf_models(file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf") if file.exists())
-        if not update and len(names := labelled(models, label)) == 1:
-            return folder / models[names[0]][0]
+    if not update and (file := _cached_gguf(repository, label)):
+        return file
     with _downloading(repository) as download:
         models = gguf_models(list_repo_files(repository))
         if len(names := labelled(models, label)) != 1:
-            listed = ", ".join(names or models) or "none"
-            raise LoadError(
-                f"{repository} has {'several' if names else 'no'} GGUF models named {label}. It has: {listed}."
-            )
+            problem = f"has {'several' if names else 'no'} GGUF models{f' named {label}' if label else ''}"
+            advice = f" Choose one as {repository}:NAME." if models else ""
+            raise LoadError(f"{repository} {problem}. It has: {', '.join(names or models) or 'none'}.{advice}")
         parts = models[names[0]]
         return download(repository, list(map(glob.escape, parts))) / parts[0]
 
 
-def gguf_models(files: Iterable[str]) -> dict[str, list[str]]:
-    """The parts of each model that has them all, by its name without the suffix."""
-    parts: dict[tuple[str, int], list[str]] = {}
-    for file in sorted(files):
-        if (suffix := PART.search(file)) and not COMPANION.search(file):
-            parts.setdefault((file[: suffix.start()], int(suffix[2] or 1)), []).append(file)
-    return {name: found for (name, count), found in parts.items() if len(found) == count}
-
-
-def labelled(names: Iterable[str], label: str) -> list[str]:
-    """Q4_K is not Q4_K_M, and F16 is not BF16. A whole name counts before the end of another."""
-    label = PART.sub("", label).lower()
-    ending = [name for name in names if re.search(rf"(^|[-_./]){re.escape(label)}$", name.lower())]
-    return [name for name in ending if name.lower() == label] or ending
+def _cached_gguf(repository: str, label: str) -> Path | None:
+    """None if the hub has a better match, so that the choice does not depend on what else has been pulled."""
+    if not (cached := cached_models(repository)):
+        return None
+    listing = cached_listing(repository)
+    if not label and any(fnmatch(file, "model*.safetensors") for file in listing):
+        return None
+    # A label that a server offers was chosen among the cached models alone.
+    names = labelled({*cached} if label and _offline.get() else {*cached, *gguf_models(listing)}, label)
+    if not (label or listing) and names != labelled(cached, DEFAULT_QUANTS[0]):
+        return None
+    return cached.get(names[0]) if len(names) == 1 else None
 
 
 @contextmanager
@@ -192,13 +208,12 @@ def _downloading(model: str) -> Iterator[Callable[[str, list[str]], Path]]:
 
 def _has_weights(folder: Path) -> bool:
     """Other programs share the cache, and may have fetched only a part of a model. Loading reports a damaged index."""
+    from runtime_host.models.shards import shard_files
+
     try:
-        shards = [folder / shard for shard in json.loads((folder / INDEX).read_bytes())["weight_map"].values()]
-    except FileNotFoundError:
-        shards = [folder / "model.safetensors"]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        shards = []
-    return all(map(Path.exists, shards))
+        return all(map(Path.exists, shard_files(folder)))
+    except LoadError:
+        return (folder / INDEX).exists()
 
 
 def _has_settings(folder: Path) -> bool:
