@@ -159,3 +159,40 @@ def test_a_quantised_file_follows_a_grammar_to_its_end(tmp_path, build):
     with runtime_host.load(file) as model:
         [choice] = model.chat(user("ok"), seed=0, constraint={"type": "regex", "pattern": "thé (cat|hat)"}).choices
     assert choice.text in ("thé cat", "thé hat")
+
+
+def test_sentencepiece_has_llama_cpps_special_ids_where_the_file_names_none(tmp_path):
+    keys = {key: value for key, value in vocabulary(text_models.sentencepiece).items() if not key.endswith("_id")}
+    text = read(tmp_path, keys)
+    assert text.tokenizer.encode("cat")[0] == 1 and 2 in text.end_tokens
+
+
+@pytest.mark.parametrize(("scheme", "spelt"), [(None, "<s>cat<|end|>cat"), ("first", "<s>▁cat<|end|>cat")])
+def test_gemma_4_always_begins_with_bos_and_follows_its_prepend_scheme(tmp_path, scheme, spelt):
+    merges = [" ".join(pair) for pair in json.loads(text_models.sentencepiece().to_str())["model"]["merges"]]
+    own = {"model": "gemma4", "merges": merges, "add_bos_token": False, "metaspace.prepend_scheme": scheme}
+    keys = vocabulary(text_models.sentencepiece) | {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    assert "".join(read(tmp_path, keys).tokenizer.backend_tokenizer.encode("cat<|end|>cat").tokens) == spelt
+
+
+def test_further_ends_suppressed_tokens_and_a_tool_template_are_read(tmp_path):
+    keys = {"tokenizer.ggml.fim_sep_token_id": START, "tokenizer.ggml.suppress_tokens": [9, 7, 10**6]}
+    text = read(tmp_path, vocabulary() | keys | {"tokenizer.chat_template.tool_use": "{{ tools | length }} tool"})
+    assert START in text.end_tokens and text.sampling.logit_bias == ((7, -100), (9, -100))
+    with_tools, without = (text.tokenizer.apply_chat_template(user("a"), each, tokenize=False) for each in ([{}], None))
+    assert (with_tools, without) == ("1 tool", "<s><|start|>user\na<|end|>\n")
+
+
+@pytest.mark.parametrize(
+    ("keys", "penalty", "warned"),
+    [
+        ({"penalty_repeat": 1.5, "penalty_last_n": 0, "mirostat": 0}, 1, ""),
+        ({"penalty_repeat": 1.5, "penalty_last_n": -1}, 1.5, ""),
+        ({"penalty_repeat": 1.5, "penalty_last_n": 64}, 1.5, "penalty_last_n"),
+        ({"mirostat": 2}, 1, "mirostat"),
+    ],
+)
+def test_a_sampler_that_is_missing_here_is_named(tmp_path, caplog, keys, penalty, warned):
+    text = read(tmp_path, vocabulary() | {f"general.sampling.{key}": value for key, value in keys.items()})
+    assert text.sampling.repetition_penalty == penalty
+    assert f"general.sampling.{warned}," in caplog.text if warned else not caplog.text

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xxhash
-from pydantic import BaseModel, InstanceOf, NonNegativeInt
+from pydantic import BaseModel, Field, InstanceOf, NonNegativeInt
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 
@@ -17,10 +17,13 @@ from runtime_host.models.gguf import Header, Strings, conversion_of
 from runtime_host.routing import explain
 from runtime_host.spec import LoadError, cache_load, cache_save
 
+from .tokenizer_files import joined_template
+
 SPACE = "▁"
 ENDS = {
     "</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|eot_id|>", "<|eom_id|>",
-    "<end_of_turn>", "<turn|>", "<|tool_response>",
+    "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>", "<|EOT|>", "<EOT>", "▁<EOT>",
+    "<\uff5cend▁of▁sentence\uff5c>",
 }  # fmt: skip
 """A file names only one of its model's end tokens, so the rest are known by their spelling."""
 SAMPLING = {
@@ -30,6 +33,9 @@ SAMPLING = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
+UNSUPPORTED_SAMPLERS = ("general.sampling.mirostat", "general.sampling.xtc_probability", "general.sampling.sequence")
+SENTENCEPIECE_IDS = {f"tokenizer.ggml.{name}_token_id": n for n, name in enumerate(("unknown", "bos", "eos"))}
+"""llama.cpp assumes these where a SentencePiece vocabulary does not name them."""
 
 
 class Kind(IntEnum):
@@ -87,6 +93,9 @@ class Settings(BaseModel, alias_generator="tokenizer.ggml.{}".format):
     merges: InstanceOf[Strings] | None = None
     scores: list[float] = []
     add_space_prefix: bool | None = None
+    prepend_scheme: Literal["never", "first", "always"] = Field(
+        "never", alias="tokenizer.ggml.metaspace.prepend_scheme"
+    )
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     bos_token_id: NonNegativeInt | None = None
@@ -95,18 +104,24 @@ class Settings(BaseModel, alias_generator="tokenizer.ggml.{}".format):
     eom_token_id: NonNegativeInt | None = None
     unknown_token_id: NonNegativeInt | None = None
     padding_token_id: NonNegativeInt | None = None
+    fim_pad_token_id: NonNegativeInt | None = None
+    fim_rep_token_id: NonNegativeInt | None = None
+    fim_sep_token_id: NonNegativeInt | None = None
+    suppress_tokens: list[int] = []
 
 
 class GgufText:
     def __init__(self, header: Header) -> None:
         self._path, self._metadata = header.file.path, header.metadata
-        self._settings = settings = validate(header.metadata, Settings, f"the header of {self._path.name}")
+        assumed = SENTENCEPIECE_IDS if header.metadata.get("tokenizer.ggml.model") == "llama" else {}
+        self._settings = settings = validate(assumed | header.metadata, Settings, f"the header of {self._path.name}")
         self._tokens = tokens = list(settings.tokens)
         named = [token for name, token in settings if name.endswith("_id") and token is not None]
         lists: list[Sequence[float]] = [settings.token_type, *[settings.scores] * (settings.model == "llama")]
         if any(len(each) != len(tokens) for each in lists) or max(named, default=0) >= len(tokens):
             raise LoadError(f"The token types, scores or special tokens of {self._path} do not match its vocabulary.")
-        self._template = str(header.metadata.get("tokenizer.chat_template", ""))
+        keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+        self._template = joined_template({name: str(header.metadata.get(key, "")) for name, key in keys.items()}) or ""
 
     @classmethod
     def of_model(cls, path: Path) -> "GgufText":
@@ -115,7 +130,17 @@ class GgufText:
 
     @property
     def sampling(self) -> dict[str, Any]:
-        return {name: self._metadata.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
+        """As in a generation_config.json."""
+        config = {name: self._metadata.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
+        if self._metadata.get("general.sampling.penalty_last_n") == 0:
+            config["repetition_penalty"] = None
+        return config | {"suppress_tokens": [n for n in self._settings.suppress_tokens if 0 <= n < len(self._tokens)]}
+
+    @property
+    def unsupported_sampling(self) -> list[str]:
+        """The keys that ask for a sampler that llama.cpp has and this host lacks."""
+        window = ("general.sampling.penalty_last_n",) if self.sampling["repetition_penalty"] not in (None, 1) else ()
+        return [key for key in (*UNSUPPORTED_SAMPLERS, *window) if self._metadata.get(key) not in (None, "", 0, -1)]
 
     def tokenizer(self) -> Any:
         """One of transformers', which renders the template."""
@@ -124,7 +149,9 @@ class GgufText:
         settings, tokens = self._settings, self._tokens
         vocabulary = dict(zip(tokens, range(len(tokens)), strict=True))
         backend, begins = self._byte_level(vocabulary) if settings.model == "gpt2" else self._pieces(vocabulary)
-        begins = begins if settings.add_bos_token is None else settings.add_bos_token
+        # Gemma 4 needs its BOS token. Early files say that it does not, and llama.cpp overrides them too.
+        if settings.add_bos_token is not None and settings.model != "gemma4":
+            begins = settings.add_bos_token
         kinds, markers = np.array(settings.token_type), {*self.end_tokens, settings.bos_token_id if begins else None}
         kinds[[token for token in markers if token is not None and kinds[token] == Kind.NORMAL]] = Kind.CONTROL
         added = np.flatnonzero(np.isin(kinds, (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))).tolist()
@@ -154,7 +181,8 @@ class GgufText:
             if token in ENDS and (settings.token_type[number] != Kind.NORMAL or token in self._template)
         )
         named = settings.eos_token_id, settings.eot_token_id, settings.eom_token_id
-        return frozenset(token for token in (*spelt, *named) if token is not None)
+        infill = settings.fim_pad_token_id, settings.fim_rep_token_id, settings.fim_sep_token_id
+        return frozenset(token for token in (*spelt, *named, *infill) if token is not None)
 
     def _byte_level(self, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
         if not (splitting := SPLITTINGS.get(self._settings.pre)):
@@ -174,6 +202,9 @@ class GgufText:
         tokenizer.normalizer = normalizers.Sequence(
             [*[normalizers.Prepend(SPACE)] * prefixed, normalizers.Replace(" ", SPACE)]
         )
+        if self._settings.model == "gemma4" and self._settings.prepend_scheme != "never":
+            prefixed = True
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, self._settings.prepend_scheme, split=False)
         steps = decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()
         tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1)] * prefixed])
         return tokenizer, True

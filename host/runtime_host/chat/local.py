@@ -15,6 +15,7 @@ from runtime_host.serving import Unavailable, Worker
 from runtime_host.spec import Floats, Options
 
 from .checked import RequestError
+from .defaults import interactive_sampling
 from .embeddings import EmbeddingRequest, Rank, RerankRequest, embed, rerank
 from .events import Choice, Reply, Usage
 from .model import Model
@@ -58,6 +59,10 @@ class LocalModel:
 
     def stream_complete(self, prompt: Prompts, **settings: Any) -> Generator[Choice, None, Usage]:
         return self._pieces({"prompt": prompt, **settings})
+
+    def interactive_sampling(self) -> dict[str, Any]:
+        """The settings that `run` and the console add for a model that publishes no way to cut the tail."""
+        return interactive_sampling(self._model.worker)
 
     def embed(self, texts: str | Iterable[str] | Iterable[list[int]], **settings: Any) -> Floats:
         """A vector for one text, or a row for each of several. Settings are the fields of EmbeddingRequest."""
