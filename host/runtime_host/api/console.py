@@ -1,11 +1,15 @@
-"""The console: its static files, which need no key, and how it signs in."""
+"""The console: its static files, which need no key, its sampling defaults, and how it signs in."""
 
+import asyncio
 from functools import cache
 from importlib.resources import files
 
 from fastapi import APIRouter, HTTPException, Response
 from fastapi import Request as HttpRequest
 
+from runtime_host.chat.defaults import interactive_sampling
+
+from .holding import hold_model
 from .http import json_response
 from .passes import SECONDS, SESSION_PATH, Kind
 
@@ -41,6 +45,13 @@ async def show_file(name: str) -> Response:
     if name not in _static():
         raise HTTPException(404)
     return Response(_static()[name], headers=HEADERS, media_type=MEDIA_TYPES.get(name.rpartition(".")[2]))
+
+
+@router.get("/console/chat/sampling")
+async def show_sampling(http: HttpRequest, model: str | None = None) -> Response:
+    """The fields that the console adds to a request for this model, unless the user sets them. It loads the model."""
+    _, loaded = await hold_model(http, model)
+    return json_response({} if loaded.locked else await asyncio.to_thread(interactive_sampling, loaded.worker))
 
 
 @router.post("/admin/console/links")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,11 +25,16 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "temperature": {
         "type": click.FloatRange(0, 2),
         "metavar": "T",
-        "help": "0 always takes the likeliest token. By default, the model's own.",
+        "help": "0 always takes the likeliest token. By default, the model's own, or else 0.8.",
     },
     "top_p": {"type": click.FloatRange(0, 1), "metavar": "P", "help": "Keep the likeliest tokens, up to this share."},
     "top_k": {"type": click.IntRange(min=0), "metavar": "N", "help": "Keep this many of the likeliest tokens."},
-    "seed": {"type": click.INT, "metavar": "N", "help": "Make sampled replies repeatable."},
+    "min_p": {
+        "type": click.FloatRange(0, 1),
+        "metavar": "P",
+        "help": "Keep the tokens that are at least this fraction as likely as the likeliest.",
+    },
+    "seed": {"type": click.INT, "metavar": "N", "help": "Make sampled replies repeatable. -1 takes a fresh seed."},
     "reasoning_effort": {
         "type": click.Choice(["none", "minimal", "low", "medium", "high", "xhigh"]),
         "metavar": "LEVEL",
@@ -71,6 +77,10 @@ class Conversation:
     def messages(self) -> list[Message]:
         return [{"role": "system", "content": self.system}, *self.turns] if self.system else self.turns
 
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        return self.model.interactive_sampling()
+
     def illustrated(self, text: str) -> Any:
         """The content of a new message, which uses up the images."""
         images, self.images = self.images, []
@@ -79,17 +89,25 @@ class Conversation:
     def ask(self, content: Any) -> None:
         """Print the reply, and add the exchange. One that fails or is interrupted is not added."""
         question = {"role": "user", "content": content}
+        settings = self.defaults | {name: value for name, value in self.settings.items() if value is not None}
         reply = _Printer()
-        with closing(reply), closing(self.model.stream_chat([*self.messages, question], **self.settings)) as pieces:
+        with closing(reply), closing(self.model.stream_chat([*self.messages, question], **settings)) as pieces:
             usage = reply.show(pieces)
-        self.turns += [question, {"role": "assistant", "content": reply.text}]
-        self.tokens = usage.prompt_tokens + usage.completion_tokens
-        if reply.cut and usage.completion_tokens == self.settings.get("max_tokens"):
-            note(f"The reply was cut at its limit of {usage.completion_tokens:,} tokens.")
-        elif reply.cut:
-            note(f"The reply was cut, because the context of {self.model.info.context:,} tokens is full.")
+        if reply.cut and "constraint" not in settings:
+            note(self._why_cut(usage))
         if self.stats:
             note(reply.figures(usage))
+        if reply.cut and "constraint" in settings:
+            from runtime_host.spec import HostError
+
+            raise HostError(f"{self._why_cut(usage)} It is incomplete, so it may not fit the schema.")
+        self.turns += [question, {"role": "assistant", "content": reply.text}]
+        self.tokens = usage.prompt_tokens + usage.completion_tokens
+
+    def _why_cut(self, usage: "Usage") -> str:
+        if usage.completion_tokens == self.settings.get("max_tokens"):
+            return f"The reply was cut at its limit of {usage.completion_tokens:,} tokens."
+        return f"The reply was cut, because the context of {self.model.info.context:,} tokens is full."
 
 
 class _Printer:

@@ -2,9 +2,9 @@
 
 import codecs
 import os
-import select
 import stat
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,8 @@ from .options import SMALL_MODEL, examples, model_flags, stay_light
 from .output import note
 
 STDIN = "-"
-SILENCE_SECONDS = 2
-"""A script may leave its own standard input open, and never write to it."""
+HINT_SECONDS = 2
+"""A script may leave its own standard input open and never write to it, so a longer wait is explained."""
 
 
 @click.command(
@@ -40,8 +40,9 @@ SILENCE_SECONDS = 2
 @click.option(
     "--image", "images", metavar="FILE", type=Path, multiple=True, help="Show the model an image. Repeatable."
 )
-@click.option("--schema", type=click.Path(dir_okay=False, path_type=Path), help="Reply in JSON that fits this schema.")
+@click.option("--schema", type=click.Path(dir_okay=False, path_type=Path), help="Reply in JSON that fits it, or fail.")
 @click.option("--stats", is_flag=True, help="After each reply, show its tokens and its speed.")
+@click.option("--no-stdin", is_flag=True, help="Do not read standard input, nor wait for it to end.")
 @click.option("--no-history", is_flag=True, help="In a chat, neither read nor save the lines that are typed.")
 @click.option("--lora", metavar="PATH", help="Use this PEFT adapter: a folder or a hub id.")
 @click.option("--steering", metavar="FILE", help="Use this steering profile.")
@@ -53,6 +54,7 @@ def run(
     images: Sequence[Path],
     schema: Path | None,
     stats: bool,
+    no_stdin: bool,
     no_history: bool,
     lora: str | None,
     steering: str | None,
@@ -67,14 +69,19 @@ def run(
         if source:
             options[option], settings[field] = {"given": source}, "given"
     system = system and _text(os.fsencode(system), "--system")
+    if no_stdin and (not words or STDIN in words):
+        raise click.UsageError("--no-stdin needs a prompt after MODEL, with no lone - in it.")
     if not words and not os.isatty(0):
         words = [STDIN]
     prompt = _prompt(words) if words else None
     stay_light()
     if schema:
-        from runtime_host.documents.reader import read_json
-
-        settings["constraint"] = {"type": "json_schema", "json_schema": read_json(schema), "param": "--schema"}
+        settings["constraint"] = {
+            "type": "json_schema",
+            "json_schema": _schema(schema),
+            "strict": True,
+            "param": "--schema",
+        }
     shown = [*map(image_part, images)]
     with runtime_host.load(model, **options) as loaded:
         conversation = Conversation(loaded, settings, system, stats, shown)
@@ -83,8 +90,8 @@ def run(
 
             converse(conversation, model, remember=not no_history)
             return
-        if STDIN not in words and _is_piped():
-            prompt = f"{prompt}\n\n{_read_stdin()}".rstrip()
+        if STDIN not in words and not no_stdin and _is_piped():
+            prompt = f"{prompt}\n\n{_read_stdin(hint=True)}".rstrip()
         conversation.ask(conversation.illustrated(prompt))
 
 
@@ -97,16 +104,36 @@ def _prompt(words: Sequence[str]) -> str:
     return prompt
 
 
+def _schema(file: Path) -> dict[str, Any]:
+    """A schema that is copied from a request or a tool keeps its wrapper, which as a schema would admit anything."""
+    from runtime_host.documents.reader import read_json
+
+    schema = read_json(file)
+    for wrapper in ("response_format", "json_schema", "schema", "function", "parameters", "input_schema"):
+        if isinstance(schema.get(wrapper), dict) and schema.get("type") in (None, "json_schema", "function"):
+            schema = schema if schema.keys() & {"$schema", "properties"} else schema[wrapper]
+    return schema
+
+
 def _is_piped() -> bool:
-    if sys.stdin is None or stat.S_IFMT(os.fstat(0).st_mode) not in (stat.S_IFIFO, stat.S_IFREG):
-        return False
-    if not (ready := select.select([0], [], [], SILENCE_SECONDS)[0]):
-        note("Standard input is silent, and is left out. To wait for it, put - after the prompt.")
-    return bool(ready)
+    """Node.js and some shells connect a child's standard input with a socket."""
+    return sys.stdin is not None and stat.S_IFMT(os.fstat(0).st_mode) in (stat.S_IFIFO, stat.S_IFREG, stat.S_IFSOCK)
 
 
-def _read_stdin() -> str:
-    return _text(sys.stdin.buffer.read(), "Standard input").rstrip("\n") if sys.stdin else ""
+def _read_stdin(hint: bool = False) -> str:
+    """All of it, however long its writer takes."""
+    if sys.stdin is None:
+        return ""
+    os.set_blocking(0, True)  # Otherwise, on a pipe that was left non-blocking, a pause would look like the end.
+    timer = threading.Timer(
+        HINT_SECONDS, note, ["Waiting for standard input to end. If none is coming, use --no-stdin."]
+    )
+    try:
+        if hint:
+            timer.start()
+        return _text(sys.stdin.buffer.read(), "Standard input").rstrip("\n")
+    finally:
+        timer.cancel()
 
 
 def _text(data: bytes, what: str) -> str:

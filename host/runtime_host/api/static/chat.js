@@ -2,7 +2,7 @@
 
 import { put, take } from "./composer.js";
 import { $, announce, kept, offerKind, tell } from "./dom.js";
-import { events } from "./server.js";
+import { events, read } from "./server.js";
 import { freeTools, settings } from "./settings.js";
 import { questionElement, ReplyView } from "./turns.js";
 import { count, plural, rounded, seconds } from "./units.js";
@@ -56,7 +56,10 @@ async function ask(messages, start = turns.length) {
     view = add(turn);
     if (unloaded.delete(turn.model)) view.waitFor("Loading the model");
     scroller.scrollTop = scroller.scrollHeight;
-    const body = { model: turn.model || undefined, messages: history, ...fields };
+    const chosen = turn.model ? { model: turn.model } : {};
+    // The defaults go in the request itself, so that its receipt can be replayed.
+    const defaults = await read(`console/chat/sampling?${new URLSearchParams(chosen)}`, { signal });
+    const body = { ...chosen, messages: history, ...defaults, ...fields };
     turn.note = await listen(body, signal, turn.message, () => view.draw());
   } catch (error) {
     turn.note = signal.aborted ? "Stopped" : "Broken off";

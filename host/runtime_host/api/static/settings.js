@@ -3,12 +3,14 @@
 import { $, kept, make } from "./dom.js";
 
 const form = $("settings");
-const NUMBERS = ["temperature", "top_p", "max_tokens", "seed"];
+const NUMBERS = ["temperature", "top_p", "top_k", "min_p", "max_tokens", "seed"];
 const JSON_FIELDS = { tools: "Tools", schema: "Reply schema" };
 const CHIPS = {
   system: () => "system message",
   temperature: (value) => `temperature ${value}`,
   top_p: (value) => `top p ${value}`,
+  top_k: (value) => `top k ${value}`,
+  min_p: (value) => `min p ${value}`,
   max_tokens: (value) => `at most ${value} tokens`,
   seed: (value) => `seed ${value}`,
   reasoning_effort: (value) => `reasoning ${value}`,
