@@ -157,8 +157,6 @@ def test_odd_schemas_do_not_fail_a_loose_tool(families):
         ("hermes", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("xml", {"type": "string", "format": "date"}, "format"),
         ("quoted", {"type": "object", "patternProperties": {"^a": {"type": "null"}}}, "patternProperties"),
-        ("quoted", {"enum": [[], [1]], "minItems": 1}, "minItems"),
-        ("xml", {"$id": "a", "$ref": "#/$defs/b", "$defs": {"b": {"type": "null"}}}, "ref"),
     ],
 )
 def test_a_strict_tool_is_enforced_or_refused_by_keyword(families, name, schema, keyword):
@@ -177,6 +175,8 @@ def test_a_strict_tool_is_enforced_or_refused_by_keyword(families, name, schema,
         ({"type": "string", "pattern": "[^a$]"}, "aba", "aa"),
         ({"enum": ["a", "bb"], "minLength": 2}, "bb", "a"),
         ({"enum": [1, 5, "x"], "minimum": 3}, 5, 1),
+        ({"enum": [[], [1]], "minItems": 1}, [1], []),
+        ({"$id": "a", "$ref": "#/$defs/b", "$defs": {"b": {"type": "null"}}}, None, 1),
     ],
     ids=str,
 )

@@ -1,8 +1,11 @@
 """Work out what a request's reply may hold."""
 
 from .constraints import StructuralTags
+from .formats import harmony
+from .formats.catalogue import CHANNELS, START
 from .formats.layout import Layout
 from .formats.markers import Markers
+from .formats.shapes import arguments_schema
 from .request import NamedTool, Request
 from .template import Template
 from .vocabulary import Vocabulary
@@ -11,28 +14,34 @@ from .vocabulary import Vocabulary
 def plan_reply(request: Request, template: Template | None, prompt: str, vocabulary: Vocabulary) -> Layout | None:
     """None for plain text, which needs no parser and no grammar. A completion has no `template`."""
     thinking = template.thinking if template else None
+    channels = thinking == CHANNELS
     answering = request.continues and request.messages[-1].content
-    if thinking and (answering or prompt.rstrip().endswith(thinking.close)):
+    if thinking and (answering or prompt.rstrip().endswith((thinking.close, thinking.close + thinking.gap))):
         thinking = None
     calls = template.calls if template and request.tools else None
     constraint, choice = request.constraint, request.tool_choice
     if not (thinking or calls or constraint):
         return None
     spellings = [calls.spellings] if calls else []
-    spellings += [thinking.open, thinking.close] if thinking else []
+    spellings += [harmony.SPELLINGS] if channels else [thinking.spellings] if thinking else []
     if isinstance(constraint, StructuralTags):
         spellings += [structure.begin + structure.end for structure in constraint.structures]
     resumed = request.continues and request.messages[-1].reasoning_content
     named = choice.name if isinstance(choice, NamedTool) else None
+    tools = [tool for tool in request.tools if choice != "none" and named in (None, tool.name)]
+    if thinking and channels and tools:  # The next message may be a call, so its channel is left to the model.
+        thinking = thinking._replace(gap=START)
     return Layout(
         Markers(vocabulary.tags, " ".join(spellings)),
         thinking,
         in_thought=bool(thinking and (resumed or thinking.left_open(prompt))),
         calls=calls,
-        tools=[tool for tool in request.tools if choice != "none" and named in (None, tool.name)],
+        tools=tools,
         must_call=choice not in ("auto", "none"),
         many_calls=request.parallel_tool_calls and not named,
         constraint=constraint,
+        schemas={tool.name: arguments_schema(tool) for tool in tools},
+        channels=channels,
     )
 
 

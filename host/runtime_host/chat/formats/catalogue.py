@@ -9,9 +9,13 @@ from typing import NamedTuple
 
 SPACE = r"[ \t\r\n]{0,128}"
 """Bounded, so that a parser never has to look far ahead."""
+NAME = r"[\w.:/-]{1,256}"
+"""A tool's name."""
 
 QUOTE = '<|"|>'
-PARAMETER, END_PARAMETER, END_FUNCTION = "<parameter=", "</parameter>\n", "</function>"
+PARAMETER, END_PARAMETER, END_FUNCTION = "<parameter=", "</parameter>", "</function>"
+OWN_LINES_END, INLINE_END = r"<\/parameter>\n{1,2}", r"<\/parameter>[ \n]{0,8}"
+"""Patterns for the end of a value that began on a line of its own, and of one that did not. A tag must follow."""
 START, CHANNEL, MESSAGE, END, CONSTRAIN = "<|start|>assistant", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"
 """The parts of a message in Harmony, the format of gpt-oss."""
 
@@ -78,6 +82,11 @@ class Calls(NamedTuple):
     def forms(self, field: str) -> list[str]:
         """Every way to write a field, the template's first."""
         return [getattr(self, field), *(text for varied, text in self.variants if varied == field)]
+
+    @property
+    def heads(self) -> list[tuple[str, str]]:
+        """Every way to write what comes before and after a name. White space after that belongs to the arguments."""
+        return [(before, after.rstrip()) for before in self.forms("before_name") for after in self.forms("after_name")]
 
     @property
     def opening(self) -> str:
@@ -253,3 +262,8 @@ def exactly(text: str) -> str:
 def loosely(text: str) -> str:
     """The same, with any white space before each word and sign. None may follow, so a match is never extended."""
     return "".join(SPACE + exactly(word) for word in re.findall(r"\w+|\S", text))
+
+
+def head_pattern(before: str, name: str, after: str) -> str:
+    """What the parser takes for a call's head, around the pattern `name`. A grammar keeps it out of plain text."""
+    return loosely(before) + SPACE + name + loosely(after)

@@ -1,26 +1,34 @@
 """The grammar of a whole reply: a thought, then text, calls or a constrained answer."""
 
-import regex
+from functools import lru_cache
 
 from ..checked import RequestError
 from ..constraints import Constraint, StructuralTags
 from ..schemas import constraint_rule, json_rule, literal
-from .argument_rules import argument_rule
-from .catalogue import Calls, loosely
+from .call_rules import CallRules
+from .catalogue import Thinking, loosely
+from .harmony import messages_rule
 from .lark import ANY, Lark, either, without
 from .layout import Layout
 
-JSON_WORD = regex.compile(r'"[^"]*"|.', regex.DOTALL)
 
-
+@lru_cache(maxsize=32)
 def reply_grammar(layout: Layout) -> str:
+    """It is cached because an agent sends the same tools with every turn."""
     lark = Lark(layout.markers)
-    thought = ""
-    if thinking := layout.thinking:
-        thought = f"{lark.through(thinking.close)} {lark.text(thinking.gap)}"
-        if not layout.in_thought:
-            thought = f"({lark.text(thinking.open)} {thought})?"
-    return lark.source(f"{thought} {_answer(lark, layout)}")
+    if layout.channels:
+        answer = _constrained(lark, layout.constraint) if layout.constraint else lark.terminal(ANY)
+        return lark.source(messages_rule(lark, layout, answer))
+    calls = CallRules(lark, layout, layout.calls) if layout.calls and layout.tools else None
+    answer = lark.rule(_answer(lark, layout, calls))
+    if not (thinking := layout.thinking):
+        return lark.source(answer)
+    # The parser drops any line breaks after a thought, but a constrained answer may begin with its own.
+    after = f"{lark.text(thinking.gap)} {answer}" if layout.constraint else f"{answer} {_trailer(lark, thinking)}"
+    thought = calls.thought(thinking.close, after) if calls else f"{lark.through(thinking.close)} {after}"
+    if layout.in_thought:
+        return lark.source(thought)
+    return lark.source(either([f"{lark.loosely(' ' + thinking.open)} {thought}", answer]))
 
 
 def answer_grammar(constraint: Constraint) -> str:
@@ -28,41 +36,34 @@ def answer_grammar(constraint: Constraint) -> str:
     return f"start: {constraint_rule(constraint)}"
 
 
-def _answer(lark: Lark, layout: Layout) -> str:
-    calls, text = layout.calls, _free_text(layout)
+def _answer(lark: Lark, layout: Layout, calls: CallRules | None) -> str:
+    if calls and layout.must_call:
+        return calls.leading()
+    text = _free_text(layout, calls)
     answer = _constrained(lark, layout.constraint) if layout.constraint else lark.terminal(text)
-    if not calls or not layout.tools:
+    if not calls:
         return answer
-    listed = _calls(lark, layout, calls)
-    marker = lark.text(calls.marker)
-    if layout.must_call or layout.calls_only_lead:
-        opening = f"({marker})?" if calls.bare else marker
-    else:
-        opening = lark.through(calls.marker, text)
-    return f"{opening} {listed}" if layout.must_call else either([answer, f"{opening} {listed}"])
+    return either([answer, calls.leading() if layout.calls_only_lead else calls.after(text)])
 
 
-def _free_text(layout: Layout) -> str:
+def _trailer(lark: Lark, thinking: Thinking) -> str:
+    """The markers that may end an answer, where they are tokens. Otherwise they are a part of its free text."""
+    tokens = [lark.text(marker) for marker in thinking.after_answer if lark.markers.mark(marker) != marker]
+    return f"{either(tokens)}{{0,3}}" if tokens else ""
+
+
+def _free_text(layout: Layout, rules: CallRules | None) -> str:
     """A terminal for text that the parser will not take for a thought or a call, where no token sets those apart."""
     calls, mark = layout.calls, layout.markers.mark
     openings = [layout.thinking.open] if layout.thinking else []
     if calls and calls.bare:
-        openings += [calls.marker, *(calls.head(tool.name) for tool in layout.tools)]
+        openings.append(calls.marker)
     banned = [f"/{loosely(opening)}/" for opening in openings if mark(opening) == opening]
+    if rules and calls and calls.bare and (head := rules.any_head()):
+        banned.append(head)
     if calls and not layout.tools and mark(calls.marker) == calls.marker:
         banned.append(f"{ANY} {literal(calls.marker)}")
     return without(either(banned)) if banned else ANY
-
-
-def _calls(lark: Lark, layout: Layout, calls: Calls) -> str:
-    def head(name: str) -> str:
-        # The lexer never goes back, so beside a JSON answer a bare call must be cut into the same lexemes.
-        words = JSON_WORD.findall(calls.head(name)) if calls.bare and layout.constraint else [calls.head(name)]
-        return " ".join(map(lark.text, words))
-
-    call = lark.rule(either(f"{head(tool.name)} {argument_rule(lark, calls, tool)}" for tool in layout.tools))
-    more = f"({lark.text(calls.between)} {call})*" if layout.many_calls else ""
-    return f"{lark.text(calls.start)} {call} {more} {lark.text(calls.end)}"
 
 
 def _constrained(lark: Lark, constraint: Constraint) -> str:

@@ -1,11 +1,16 @@
 """Write a grammar in llguidance's dialect of Lark, a rule at a time."""
 
+import re
 from collections.abc import Iterable
 
 from ..schemas import literal
+from .catalogue import exactly
 from .markers import Markers
 
 ANY = "/(?s:.*)/"
+GAP = r"(?:[\r\n]{0,2}[ \t]{0,32})"
+"""The white space that a model may put between the parts of a call. It is bounded, so no reply is lost in it."""
+GAP_PLACE = re.compile(r"\s+|(?<=[{\[])\s*|(?=[}\]])|^(?=[{\[])")
 
 
 def either(bodies: Iterable[str]) -> str:
@@ -44,6 +49,24 @@ class Lark:
     def terminal(self, body: str) -> str:
         return self.rule(body, "T")
 
+    def is_terminal(self, expression: str) -> bool:
+        """`expression` is one name or one literal."""
+        return expression[0] in 'T"'
+
+    @property
+    def gap(self) -> str:
+        return self.terminal(f"/{GAP}/")
+
+    def loosely(self, text: str) -> str:
+        """Like `text`, but its white space may vary, and there may be some beside its brackets."""
+        parts = []
+        for part in self.markers.split(text):
+            if isinstance(part, int):
+                parts.append(self._sequence([part]))
+            else:
+                parts.append(self.terminal(f"/{GAP.join(map(exactly, GAP_PLACE.split(part)))}/"))
+        return " ".join(parts)
+
     def text(self, text: str) -> str:
         """Fixed text, in which markers are their tokens."""
         return self._sequence(self.markers.split(text))
@@ -53,9 +76,14 @@ class Lark:
         first, *rest = self.markers.split(end)
         if isinstance(first, int):
             return f"{self.terminal(before)} {self._sequence([first, *rest])}"
+        if rest and trigger is None:  # The text may hold `first`, so only the token after it ends the text.
+            return f"{self.terminal(f'{before} {literal(first)}')} {self._sequence(rest)}"
         lead = first[:trigger]
-        lazy = self.rule(f"{self.terminal(before)} {literal(lead)}", options="[lazy]")
-        return f"{lazy} {self._sequence([first[len(lead) :], *rest])}"
+        return f"{self.lazy(before, literal(lead))} {self._sequence([first[len(lead) :], *rest])}"
+
+    def lazy(self, before: str, end: str) -> str:
+        """Two terminals as one, which stops at the first place where it can."""
+        return self.rule(f"{self.terminal(before)} {end}", options="[lazy]")
 
     def _sequence(self, parts: Iterable[str | int]) -> str:
         return " ".join(f"<[{part}]>" if isinstance(part, int) else literal(part) for part in parts if part != "")

@@ -21,6 +21,9 @@ class Markers:
         self.by_token = {tags[tag]: mark for tag, mark in self._marks.items()}
         self._tokens = {mark: token for token, mark in self.by_token.items()}
 
+    def __repr__(self) -> str:
+        return f"Markers({ {self.spell(mark): token for token, mark in self.by_token.items()} })"
+
     def mark(self, text: str) -> str:
         return self._spelling.sub(lambda tag: self._marks[tag[0]], text)
 
