@@ -323,7 +323,7 @@ DESCRIBED = {
 
 
 def published(name):
-    file = SHARED_DATA / "templates" / f"{name}.jinja"
+    file = SHARED_DATA / "templates" / "formats" / f"{name}.jinja"
     if not file.exists():
         pytest.skip("the published templates are not beside the repository")
     return file.read_text("utf-8")
