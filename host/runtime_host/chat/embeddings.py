@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from runtime_host.spec import Floats, Passage, Vectors
 
 from .checked import Checked, RequestError
 from .model import Model
-from .passages import Passages
+from .passages import MOST_TOKENS, Passages, Truncation, Windows
 from .request import Priority, TokenIds
 
 MOST_INPUTS = 16_384
@@ -26,7 +27,10 @@ PROMPT_NAMES = {"query": ("query",), **dict.fromkeys(("document", "passage"), ("
 class _Ask(Checked):
     model_config = ConfigDict(extra="forbid")
 
-    truncate: bool = False
+    truncate: bool | None = None
+    """Whether to cut an input that is too long, or to refuse it. With None, it is read in windows."""
+    truncation_side: Literal["left", "right"] = "right"
+    """The end from which a cut removes tokens."""
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     """Cut each input to this many tokens, or with -1, to as many as the model reads."""
     prompt_name: str | None = None
@@ -37,6 +41,10 @@ class EmbeddingRequest(_Ask):
     input: list[str] | list[TokenIds]
     dimensions: int | None = Field(None, ge=1)
     input_type: Literal["query", "document", "passage"] | None = None
+    normalize: bool | None = None
+    """With None, the model's files decide."""
+    model_token_ids: bool = False
+    """States that the token ids in `input` are this model's. Only HTTP requires it, where clients send OpenAI's."""
 
     @field_validator("input", mode="before")
     @classmethod
@@ -64,7 +72,10 @@ class RerankRequest(_Ask):
     documents: list[Document] = Field(max_length=MOST_INPUTS, fail_fast=True)
     top_n: int = Field(0, ge=0)
     """With 0, all."""
-    max_tokens_per_doc: int | None = Field(None, ge=1)
+    max_tokens_per_query: int = Field(0, ge=0)
+    max_tokens_per_doc: int = Field(0, ge=0)
+    max_chunks_per_doc: int = Field(0, ge=0, le=MOST_TOKENS)
+    """How many of a document's windows to read. For each of these three, 0 is no limit."""
 
 
 class Rank(NamedTuple):
@@ -78,17 +89,19 @@ async def embed(model: Model, request: EmbeddingRequest) -> tuple[Floats, int]:
     vectors, inputs = _vectors(model, "embeddings"), request.input
     if (request.dimensions or 0) > vectors.dimensions:
         raise RequestError(f"This model's vectors have {vectors.dimensions} dimensions.", "dimensions")
+    if request.normalize is False and vectors.normalised:
+        raise RequestError("This model always normalises its vectors.", "normalize", "unsupported_parameter")
     passages = _passages(model, request, "input", _prompt(vectors, request.prompt_name, request.input_type))
     if not (texts := [each for each in inputs if isinstance(each, str)]) and (
         request.prompt_name or request.input_type
     ):
         raise RequestError("Token ids are read as they are, so no prompt can be put before them.", "input")
     made = passages.of_texts(texts) if texts else passages.of_tokens(x for x in inputs if isinstance(x, list))
-    rows = await _run(model, made, request.priority)
-    if request.dimensions not in (None, vectors.dimensions):
+    rows = await _combined(await _run(model, made, request.priority), passages.windows, vectors.normalised)
+    if shortened := request.dimensions not in (None, vectors.dimensions):
         rows = np.ascontiguousarray(rows[:, : request.dimensions])
-        if vectors.normalised:
-            rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+    if shortened if vectors.normalised else request.normalize:
+        rows = _normalised(rows)
     return rows, passages.tokens
 
 
@@ -97,10 +110,35 @@ async def rerank(model: Model, request: RerankRequest) -> tuple[list[Rank], int]
     passages = _passages(model, request, "documents", _prompt(_vectors(model, "rerank"), request.prompt_name))
     if not request.documents:
         return [], 0
-    pairs = passages.of_pairs(request.query, request.documents, request.max_tokens_per_doc)
-    scores = (await _run(model, pairs, request.priority))[:, 0].tolist()
+    limits = request.max_tokens_per_query, request.max_tokens_per_doc, request.max_chunks_per_doc
+    pairs = passages.of_pairs(request.query, request.documents, *(limit or None for limit in limits))
+    rows = await _combined(await _run(model, pairs, request.priority), passages.windows, normalised=False)
+    scores = rows[:, 0].tolist()
     ranks = sorted(map(Rank._make, enumerate(scores)), key=lambda rank: -rank.score)
     return ranks[: request.top_n or None], passages.tokens
+
+
+async def _combined(rows: Floats, inputs: list[Windows], normalised: bool) -> Floats:
+    """A row for each input: the mean of its windows by length, where a query's window has its best document window.
+
+    An input that fits the model keeps its bits.
+    """
+
+    def combine(own: Floats, windows: Windows) -> Floats:
+        if len(own) == 1:
+            return np.asarray(own[0])
+        best = own.reshape(len(windows.lengths), windows.per_length, -1).max(axis=1)
+        mean = np.average(best, 0, windows.lengths)
+        return _normalised(mean) if normalised else np.asarray(mean)
+
+    if len(rows) == len(inputs):
+        return rows
+    ends = [*accumulate(len(each.lengths) * each.per_length for each in inputs[:-1])]
+    return await asyncio.to_thread(lambda: np.array([*map(combine, np.split(rows, ends), inputs)], np.float32))
+
+
+def _normalised(rows: Floats) -> Floats:
+    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12))
 
 
 def _vectors(model: Model, capability: str) -> Vectors:
@@ -128,7 +166,8 @@ def _passages(model: Model, request: _Ask, param: str, prompt: str) -> Passages:
     context, asked = model.info.context, request.truncate_prompt_tokens
     if not 0 < (limit := context if asked is None or asked == -1 else asked) <= context:
         raise RequestError(f"truncate_prompt_tokens should be -1, or from 1 to {context}.", "truncate_prompt_tokens")
-    return Passages(model, param, limit, request.truncate or asked is not None, prompt)
+    truncate = True if request.truncate is None and asked is not None else request.truncate
+    return Passages(model, param, Truncation(limit, truncate, request.truncation_side == "left"), prompt)
 
 
 async def _run(model: Model, passages: Iterable[Passage], priority: int) -> Floats:

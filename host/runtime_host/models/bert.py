@@ -68,7 +68,7 @@ class Config(BaseModel, allow_inf_nan=False):
     type_vocab_size: PositiveInt = 2
     layer_norm_eps: NonNegativeFloat = 1e-12
     pad_token_id: NonNegativeInt | None = 1
-    position_embedding_type: Literal["absolute"] = "absolute"
+    position_embedding_type: Literal["absolute"] | None = "absolute"
     is_decoder: Literal[False] = False
 
     @property
@@ -110,6 +110,10 @@ class Bert:
     def scratch(self) -> KVSpace:
         return self._blocks.scratch(self.config.num_attention_heads, self.config.hidden_size)
 
+    @property
+    def has_classifier(self) -> bool:
+        return f"{self._names.head[1]}.weight" in self.checkpoint
+
     def attend(self, queries: Op, keys: Op, values: Op) -> Op:
         return self._blocks.attend_both_ways(queries, keys, values, self.scratch)
 
@@ -123,7 +127,7 @@ class Bert:
     def logit(self, first: Op) -> Op:
         """A classifier's, from the first token's row."""
         inner, outer = self._names.head
-        if f"{outer}.weight" not in self.checkpoint:
+        if not self.has_classifier:
             raise LoadError("config.json names a classifier, but the checkpoint has no tensors for one")
         x = self._blocks.linear(first, inner, first.width)
         x = Map("max", (x, 0.0)) if self.config.model_type == "distilbert" else Activation("tanh", x)

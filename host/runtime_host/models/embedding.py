@@ -36,9 +36,14 @@ class Embedding:
 
 class _Task(BaseModel):
     architectures: list[str] | None = None
-    id2label: dict[str, str] | None = None
+    id2label: dict[str, object] | None = None
+    num_labels: int = 2
     sentence_transformers: dict[str, object] = {}
     sbert_ce_default_activation_function: str | None = None
+
+    @property
+    def labels(self) -> int:
+        return len(self.id2label) if self.id2label else self.num_labels
 
 
 class _Causal(BaseModel):
@@ -53,7 +58,7 @@ def embeds(path: Path) -> bool:
 
 def load_embedding(folder: Path, context: int | None = None) -> Embedding:
     """Describe the model, or raise LoadError. A `context` may pass the limit in its files, but not its positions."""
-    checkpoint, recipe = read_folder(folder, [*bert.FAMILIES, *ARCHITECTURES]), read_recipe(folder)
+    recipe, checkpoint = read_recipe(folder), read_folder(folder, [*bert.FAMILIES, *ARCHITECTURES])
     kind, task = checkpoint.config(Identity).model_type, checkpoint.config(_Task)
     causal, scores = kind not in bert.FAMILIES, False
     if causal:
@@ -67,6 +72,7 @@ def load_embedding(folder: Path, context: int | None = None) -> Embedding:
         context = recipe.context(context, checkpoint.config(bert.Config).reach)
         encoder = (MPNet if kind == "mpnet" else bert.Bert)(checkpoint, context)
         classifies = any(name.endswith("ForSequenceClassification") for name in task.architectures or ())
+        classifies |= not task.architectures and task.labels == 1 and encoder.has_classifier
         hidden = encoder.hidden(scores := classifies and not recipe.pooling)
         spaces, vocabulary = (encoder.scratch,), encoder.config.vocab_size
     if not (scores or recipe.pooling) and (folder / MODULES).exists():
@@ -80,8 +86,8 @@ def load_embedding(folder: Path, context: int | None = None) -> Embedding:
 
 
 def _score(encoder: bert.Bert, first: Op, task: _Task, recipe: Recipe) -> Op:
-    if (labels := len(task.id2label or "01")) != 1:
-        raise LoadError(f"a classifier with {labels} labels is no reranker, which has one")
+    if task.labels != 1:
+        raise LoadError(f"a classifier with {task.labels} labels is no reranker, which has one")
     named = task.sentence_transformers.get("activation_fn") or task.sbert_ce_default_activation_function
     return activated(encoder.logit(first), str(recipe.wording.activation_fn or named or "torch.nn.Sigmoid"))
 
