@@ -16,12 +16,14 @@ from runtime_host.spec import Media, Tiling
 
 from .checked import RequestError
 from .controls import Controls
-from .images import MARK, Image
+from .images import DATA_URL, MARK, Image
 from .request import Request
 
 CACHE_BYTES = 128 << 20
 QUEUED_BYTES = 1 << 30
 """A file of a kilobyte may become many megabytes of tiles, which wait with their job."""
+URL_ESCAPES = {"%2B": "+", "%2F": "/", "%3D": "=", "%0A": "", "%0D": "", "%20": ""}
+"""All that percent-encoding makes of base64. `unquote` would need many times the image's size in memory."""
 
 
 class Picture(NamedTuple):
@@ -133,6 +135,10 @@ def _blaming(number: int) -> Iterator[None]:
 def _content(source: object) -> tuple[object, bytes]:
     """One of Pillow's images has no hash, since its owner may change it."""
     if isinstance(source, str):
+        if header := DATA_URL.match(source):  # Clients put a whole data URL where only its data belongs.
+            source = source[header.end() :]
+        for escape, character in URL_ESCAPES.items() if "%" in source else ():
+            source = source.replace(escape, character).replace(escape.lower(), character)
         try:
             source = base64.b64decode(source + "==", altchars=b"-_")
         except ValueError:
