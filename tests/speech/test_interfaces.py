@@ -106,6 +106,29 @@ def test_each_setting_reaches_the_model(server, create):
     assert create(**MADE, language="en", extra_body={"priority": -5}).text == texts[0]
 
 
+def test_other_servers_fields_are_honoured_under_our_names(server, create):
+    def text(**fields):
+        return create(**MADE, extra_body=fields).text
+
+    translation = server.client.audio.translations.create(**MADE).text
+    assert text(translate=True) == text(task="translate") == text(to_language="en") == translation != text()
+    assert text(no_context=False) == text(condition_on_previous_text=True) != text()
+    assert text(initial_prompt="12") == text(prompt="12") != text()
+    usual = {"top_p": 1.0, "beam_size": -1, "offset_t": 0, "diarize": "False", "temperature_inc": 0.2}
+    assert text(language="auto", priority="background", **usual) == text()
+    *_, done = create(**MADE, stream=True, extra_body={"stream_include_usage": True})
+    assert done.to_dict(warnings=False)["usage"]["seconds"] == 7
+
+
+@needs_speech
+def test_an_inverted_channel_and_a_long_prompt_do_not_lose_the_speech(create):
+    speech = decoded((file := SPEECH / "librivox-0870.wav").read_bytes())
+    inverted = encoded(np.column_stack([speech, -speech]), layout="stereo")
+    assert errors(spoken()[file], create(model=WHISPER, file=inverted, language="auto").text) == 0
+    prompt = " ".join(f"On day {n} it rained." for n in range(60)) + " Mr. Jon Dashwood, and Jon Dashwood's wife."
+    assert "Jon Dashwood" in create(model=WHISPER, file=file, prompt=prompt).text
+
+
 @needs_specification
 def test_replies_match_the_specification(server):
     audio = server.client.audio.with_raw_response
@@ -127,6 +150,14 @@ def test_replies_match_the_specification(server):
         ({"timestamp_granularities": ["segment", "word"]}, "timestamp_granularities", "can only be segment"),
         ({"include": ["logprobs"]}, "include", "not supported"),
         ({"extra_body": {"beam_size": 5}}, "beam_size", "can only be 1"),
+        ({"extra_body": {"offset_t": 3000}}, "offset_t", "can only be 0"),
+        ({"extra_body": {"diarize": True}}, "diarize", "can only be false"),
+        ({"extra_body": {"no_speech_thold": 0.3}}, "no_speech_thold", "can only be 0.6"),
+        ({"extra_body": {"temperature_inc": 0.4}}, "temperature_inc", "can only be 0 or 0.2"),
+        ({"extra_body": {"to_language": "de"}}, "to_language", "can only be en"),
+        ({"extra_body": {"vllm_xargs": {"a": 1}}}, "vllm_xargs", "not supported"),
+        ({"extra_body": {"translate": False, "task": "translate"}}, "task", "contradicts translate"),
+        ({"extra_body": {"track": 1}}, "track", "1 audio track"),
     ],
 )
 def test_what_cannot_be_done_is_refused_before_any_stream(create, fields, param, message):

@@ -131,7 +131,7 @@ def test_a_model_for_english_alone_has_no_language_or_task_in_its_prompt(folder,
     file.write_text(json.dumps(json.loads(file.read_text()) | {"is_multilingual": False}))
     with opened(file.parent) as engine:
         heard = hear(Driver(engine), {1: WINDOWS[0]})[1]
-        assert (heard.language, *engine.describe().hearing[2:]) == ("en", ("en",), False)
+        assert (heard.language, *engine.describe().hearing[2:4]) == ("en", ("en",), False)
     config = oracle.generation_config
     row = logits(oracle, WINDOWS[0].samples, [config.decoder_start_token_id])[0, config.no_timestamps_token_id + 1 :]
     assert heard.phrases[0].start == row[:51].argmax() * 320

@@ -48,7 +48,7 @@ def tones(window):
     return Heard("de", phrases, -0.2, 0.01)
 
 
-def transcribe(samples, listen=tones, **settings):
+def transcribe(samples, listen=tones, hearing=HEARING, **settings):
     asked = []
 
     async def run(hook, window, priority, first):
@@ -58,7 +58,7 @@ def transcribe(samples, listen=tones, **settings):
     async def whole():
         return await (await Transcription.start(model, io.BytesIO(file), Speech.parse(settings))).whole()
 
-    info = EngineInfo("", {"transcription": True}, 400, 82, 1, 1, 1, 0, hearing=HEARING)
+    info = EngineInfo("", {"transcription": True}, 400, 82, 1, 1, 1, 0, hearing=hearing)
     model = SimpleNamespace(info=info, vocabulary=VOCABULARY, worker=SimpleNamespace(run=run, check_room=abs))
     file = samples if isinstance(samples, bytes) else encoded(samples)
     return asyncio.run(whole()), asked
@@ -164,16 +164,35 @@ def test_the_prompt_leads_every_window_and_the_latest_text_fills_the_rest():
     assert all(each.prompt == prompt for each in transcribe(samples, prompt="Zoë")[1])
 
 
-@pytest.mark.parametrize("language", ["de", "DE", "de-AT", "German"])
+@pytest.mark.parametrize("language", ["de", "DE", "de-AT", "de_DE.UTF-8", "<|de|>", "German", "German (Austria)"])
 def test_a_language_may_be_named_in_several_ways(language):
     assert transcribe(word(1), language=language)[1][0].language == "de"
+
+
+@pytest.mark.parametrize("language", ["auto", "Auto", "auto-detect", "und"])
+def test_auto_detects_the_language_even_where_the_model_has_a_default(language):
+    tuned = HEARING._replace(default_language="english")
+    transcript, asked = transcribe(word(1), hearing=tuned, language=language)
+    assert (asked[0].language, transcript.language) == (None, "de")
+    assert transcribe(word(1), hearing=tuned)[1][0].language == "en"
+
+
+def test_a_long_prompt_keeps_its_end():
+    prompt = "a" * 360 + " and then Zoë"
+    assert transcribe(word(1), prompt=prompt)[1][0].prompt == VOCABULARY.encode(prompt)[-HEARING.prompt :]
+
+
+def test_a_seed_of_minus_one_is_fresh_each_time():
+    def seeds(seed):
+        return {transcribe(word(1), seed=seed)[1][0].sampling_seed for _ in range(2)}
+
+    assert (len(seeds(-1)), len(seeds(1))) == (2, 1)
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"language": "fr"}, "It has: en, de"),
-        ({"prompt": "a" * 40}, "41 tokens, and may have at most 40"),
         ({"prompt": "a<|endoftext|>"}, "control token"),
         ({"temperature": 1.5}, "temperature"),
         ({"beam_size": 5}, "beam_size"),

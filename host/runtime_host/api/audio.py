@@ -1,20 +1,21 @@
 """OpenAI's routes for speech."""
 
-from collections.abc import AsyncIterator
-from contextlib import suppress
-from typing import TYPE_CHECKING, BinaryIO
+from collections.abc import AsyncIterator, Mapping
+from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
+from pydantic import Field, TypeAdapter
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import StreamingResponse
 
 from runtime_host.chat import Checked, RequestError
-from runtime_host.chat.transcripts import Style, heading
+from runtime_host.chat.transcripts import Style, Transcript, heading
 from runtime_host.serving import Unavailable
 from runtime_host.spec import HostError
 
+from .field_aliases import Alias, refuse_unsupported, translated
 from .holding import hold_model
 from .http import Json, arriving, dumps, error_body, json_response
 from .streaming import EVENT_HEADERS, unless_disconnected
@@ -26,21 +27,55 @@ router = APIRouter(prefix="/v1/audio")
 
 MOST_UPLOAD_BYTES = 2**31
 MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
-ONLY = {
+UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
+    # OpenAI's.
     "timestamp_granularities": ("segment",),
     "chunking_strategy": ("auto",),
-    **dict.fromkeys(("beam_size", "best_of", "n"), ("1",)),
-    **dict.fromkeys(("use_beam_search", "word_timestamps"), ("false", "False")),
-    **dict.fromkeys(("hotwords", "to_language", "top_k", "top_p", "min_p", "max_completion_tokens"), ()),
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "repetition_penalty"), ()),
     **dict.fromkeys(("include", "keywords", "languages", "known_speaker_names", "known_speaker_references"), ()),
+    # vLLM's.
+    **dict.fromkeys(("n", "top_p", "length_penalty", "repetition_penalty"), (1,)),
+    **dict.fromkeys(("min_p", "frequency_penalty", "presence_penalty"), (0,)),
+    **dict.fromkeys(("use_beam_search", "ignore_eos", "include_stop_str_in_output", "watermarking"), (False,)),
+    **dict.fromkeys(("hotwords", "max_completion_tokens", "transcript_mode", "vllm_xargs"), ()),
+    "stream_continuous_usage_stats": (False,),
+    "top_k": (0, -1),
+    # whisper.cpp's.
+    **dict.fromkeys(("offset_t", "offset_n", "duration", "max_len", "audio_ctx"), (0,)),
+    **dict.fromkeys(("detect_language", "diarize", "tinydiarize", "split_on_word", "vad"), (False,)),
+    **dict.fromkeys(("no_timestamps", "token_timestamps"), (False,)),
+    **dict.fromkeys(("carry_initial_prompt", "suppress_nst", "suppress_non_speech"), (True,)),
+    **dict.fromkeys(("vad_threshold", "vad_speech_pad_ms", "vad_samples_overlap", "vad_max_speech_duration_s"), ()),
+    **dict.fromkeys(("vad_min_speech_duration_ms", "vad_min_silence_duration_ms"), ()),
+    **dict.fromkeys(("beam_size", "best_of"), (1, -1)),
+    "max_context": (-1,),
+    "word_thold": (0.01,),
+    "entropy_thold": (2.4,),
+    "logprob_thold": (-1,),
+    "no_speech_thold": (0.6,),
+    # Those of servers built on faster-whisper.
+    **dict.fromkeys(("vad_filter", "without_timestamps", "word_timestamps"), (False,)),
 }
-"""OpenAI's and other servers' further fields, and the values of each that ask for nothing more than is done anyway."""
+"""Fields that are not implemented, and the values of each that ask for nothing more than is done anyway."""
+ALIASES = {
+    "initial_prompt": Alias("prompt"),
+    "no_context": Alias("condition_on_previous_text", {True: False, False: True}),
+    "task": Alias("translate", {"transcribe": False, "translate": True}),
+    "temperature_inc": Alias("fallback", {0: False, 0.2: True}),
+    "to_language": Alias("translate", {"en": True, "english": True}),
+}
+SCALARS = {*UNSUPPORTED, *ALIASES, "translate", "fallback", "priority", "condition_on_previous_text"} - {
+    "initial_prompt"
+}
+"""The fields whose text is compared with numbers and booleans."""
+_scalar = TypeAdapter[object](
+    Annotated[int | float | bool | str, Field(union_mode="left_to_right")], config={"defer_build": True}
+)
 
 
 class Delivery(Checked):
     response_format: Style = "json"
     stream: bool = False
+    stream_include_usage: bool = False
 
 
 @router.post("/transcriptions")
@@ -58,21 +93,27 @@ async def _answer(http: HttpRequest, translate: bool) -> Response:
 
     file, fields = await _read_form(http)
     delivery = Delivery.parse(fields, strict=False)
-    settings = {name: value for name, value in fields.items() if name in Speech.model_fields}
-    with suppress(KeyError, ValueError):  # It may also be a level's name.
-        settings["priority"] = int(settings["priority"])
-    speech = Speech.parse(settings | {"translate": translate}, strict=False)
+    with translated(fields, ALIASES) as ours:
+        settings = {name: value for name, value in ours.items() if name in Speech.model_fields}
+        speech = Speech.parse({"translate": translate} | settings, strict=False)
+        if translate and not speech.translate:
+            raise RequestError("This route always translates. Use /v1/audio/transcriptions.", "translate")
     _, model = await hold_model(http, fields.get("model"))
     transcription, style = await Transcription.start(model, file, speech), delivery.response_format
     meter, visit, name = http.app.state.meter, http.state.visit, model.worker.model
     http.scope["held"].callback(lambda: meter.add(visit, name, audio_seconds=round(transcription.done)))
     if delivery.stream:
-        return StreamingResponse(_events(transcription, style), headers=EVENT_HEADERS, media_type="text/event-stream")
+        return StreamingResponse(
+            _events(transcription, delivery), headers=EVENT_HEADERS, media_type="text/event-stream"
+        )
     transcript = await unless_disconnected(transcription.whole(), http.receive)
     if style in MEDIA_TYPES:
         return Response(transcript.written(style) + "\n" * (style == "text"), media_type=MEDIA_TYPES[style])
-    usage = {"type": "duration", "seconds": transcript.duration}
-    return json_response(transcript.fields(verbose=style == "verbose_json") | {"usage": usage})
+    return json_response(transcript.fields(verbose=style == "verbose_json") | _usage(transcript))
+
+
+def _usage(transcript: Transcript) -> Json:
+    return {"usage": {"type": "duration", "seconds": transcript.duration}}
 
 
 async def _read_form(http: HttpRequest) -> tuple[BinaryIO, Json]:
@@ -92,15 +133,16 @@ async def _read_form(http: HttpRequest) -> tuple[BinaryIO, Json]:
     http.scope["held"].callback(upload.file.close)
     fields: Json = {}
     for name, value in form.multi_items():
-        if value not in (allowed := ONLY.get(field := name.partition("[")[0], (value,))) and value:
-            choice = f"can only be {allowed[0]}" if allowed else "is not supported"
-            raise RequestError(f"{field} {choice}.", field, "unsupported_parameter")
         if value:  # A form's blank field is one left out.
-            fields[name] = value
+            field = name.partition("[")[0]
+            fields[name] = _scalar.validate_python(value) if field in SCALARS and isinstance(value, str) else value
+            refuse_unsupported({field: fields[name]}, UNSUPPORTED)
     return upload.file, fields
 
 
-async def _events(transcription: "Transcription", style: Style) -> AsyncIterator[str]:
+async def _events(transcription: "Transcription", delivery: Delivery) -> AsyncIterator[str]:
+    style = delivery.response_format
+
     def event(kind: str, **fields: object) -> str:
         return f"data: {dumps({'type': f'transcript.text.{kind}', **fields})}\n\n"
 
@@ -115,4 +157,5 @@ async def _events(transcription: "Transcription", style: Style) -> AsyncIterator
         return
     transcript = transcription.transcript
     languages = [{"code": transcript.language}] if transcript.language else []
-    yield event("done", text=transcript.written(style), languages=languages, duration=transcript.duration)
+    usage = _usage(transcript) if delivery.stream_include_usage else {}
+    yield event("done", text=transcript.written(style), languages=languages, duration=transcript.duration, **usage)

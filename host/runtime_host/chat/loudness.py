@@ -25,7 +25,7 @@ _TAPER = np.hanning(FRAME).astype(np.float32)
 class Loudness:
     """A *sound* is a frame that stands out from the window's background, in any one band."""
 
-    def __init__(self, samples: Samples) -> None:
+    def __init__(self, samples: Samples | Floats) -> None:
         frames = np.pad(samples, (0, -len(samples) % FRAME), "edge").reshape(-1, FRAME).astype(np.float32)
         frames -= frames.mean(axis=1, keepdims=True)
         self._levels = np.sqrt(np.square(frames).mean(axis=1))
@@ -45,6 +45,12 @@ class Loudness:
         """Taking all bands together."""
         levels = _smooth(self._levels)
         return bool(levels.max() < STEADY * np.median(levels))
+
+    @property
+    def dynamic_range(self) -> float:
+        """How many times louder its loudest moment is than its background."""
+        levels = _smooth(self._levels)
+        return float(levels.max() / (np.quantile(levels, 0.1) + 1))
 
     def span(self, start: int, end: int) -> tuple[int, int] | None:
         """The same samples without any silence at their ends. None if they have no sound."""

@@ -1,6 +1,7 @@
 """Transcribes a recording of any length: a window at a time, each from where the last one's words ended."""
 
 import asyncio
+import secrets
 import zlib
 from collections.abc import Sequence
 from typing import Annotated, BinaryIO, NamedTuple
@@ -41,6 +42,9 @@ class Speech(Checked):
     condition_on_previous_text: bool = False
     """With it, a small model may copy an earlier sentence in place of the one that it hears."""
     seed: int = 0
+    """With -1, a fresh one is drawn."""
+    track: Annotated[int, Field(ge=0)] | None = None
+    """Which of a file's audio tracks to read, from 0."""
     priority: Priority = 0
 
 
@@ -58,13 +62,15 @@ class Transcription:
             raise RequestError(reason, "model", "unsupported_parameter")
         assert model.info.hearing
         self._model, self._speech, self._hearing = model, speech, model.info.hearing
-        self.language = language_code(speech.language, self._hearing.languages) if speech.language else None
+        language = speech.language or self._hearing.default_language
+        self.language = language_code(language, self._hearing.languages) if language else None
+        self._seed = secrets.randbits(63) if speech.seed == -1 else speech.seed
         if speech.translate and not self._hearing.translates:
             raise RequestError("This model knows only English, and cannot translate.", "model")
         self._prompt, self._history = _prompt(model, speech.prompt.strip(), self._hearing), list[int]()
         self._segments: list[Segment] = []
         self._seek = 0
-        self._recording = Recording(file)
+        self._recording = Recording(file, speech.track)
         self._recording.decode_to(self._hearing.window)
 
     @classmethod
@@ -89,7 +95,7 @@ class Transcription:
     async def step(self) -> Sequence[Segment] | None:
         """The next window's segments, or None at the end. Cancelling the wait cancels the work."""
         recording, size, before = self._recording, self._hearing.window, len(self._segments)
-        if not len(samples := recording.take(self._seek, size)):
+        if not len(samples := await asyncio.to_thread(recording.take, self._seek, size)):
             return None
         listening = asyncio.create_task(self._listen(samples, whole=self._seek + size >= recording.decoded))
         try:
@@ -133,7 +139,7 @@ class Transcription:
         del self._history[: max(0, len(self._prompt) + len(self._history) - self._hearing.prompt)]
         window = Window(samples, self.language, speech.translate, self._prompt + self._history)
         for temperature in TEMPERATURES if speech.fallback and not speech.temperature else [speech.temperature]:
-            seed = noise_stream(speech.seed, self._seek + len(attempts))
+            seed = noise_stream(self._seed, self._seek + len(attempts))
             asked = window._replace(temperature=temperature, sampling_seed=seed)
             heard: Heard = await self._model.worker.run("transcribe", asked, speech.priority, first=False)
             if heard.no_speech_prob > NO_SPEECH and (steady or heard.avg_logprob < UNSURE):
@@ -161,10 +167,9 @@ class Transcription:
 
 
 def _prompt(model: Model, text: str, hearing: Hearing) -> list[int]:
+    """A prompt stands for the speech that came just before, so its end is what is kept, as in Whisper's own code."""
     tokens = model.vocabulary.encode(f" {text}") if text else []
-    if len(tokens) > hearing.prompt:
-        message = f"The prompt has {len(tokens)} tokens, and may have at most {hearing.prompt}."
-        raise RequestError(message, "prompt", "context_length_exceeded")
+    del tokens[: max(0, len(tokens) - hearing.prompt)]
     if tag := next((tag for tag, token in model.vocabulary.tags.items() if token in tokens), None):
         raise RequestError(f"The prompt may not hold the control token {tag}.", "prompt")
     return tokens

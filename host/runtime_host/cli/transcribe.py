@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 STYLES = "text", "srt", "vtt", "json", "verbose_json"
 SUFFIXES = {".srt": "srt", ".vtt": "vtt", ".json": "verbose_json"}
-SETTINGS = "language", "translate", "prompt", "temperature", "seed"
+SETTINGS = "language", "translate", "prompt", "temperature", "seed", "track"
 
 
 @click.command(
@@ -33,12 +33,13 @@ SETTINGS = "language", "translate", "prompt", "temperature", "seed"
 )
 @click.argument("model")
 @click.argument("file", type=click.File("rb"))
-@click.option("--language", metavar="CODE", help="The one spoken, such as en. By default it is detected.")
+@click.option("--language", metavar="CODE", help="The one spoken, such as en, or auto to detect it.")
 @click.option("--translate", is_flag=True, help="Write English, whatever is spoken.")
 @click.option("--prompt", metavar="TEXT", help="Names and spellings to expect, or the style to write in.")
 @click.option("--temperature", type=click.FloatRange(0, 1), help="By default 0, and more for a window that goes wrong.")
 @click.option("--history", is_flag=True, help="Show the model what it wrote for earlier windows.")
 @click.option("--seed", type=int, help="Draw other tokens at temperatures above 0.")
+@click.option("--track", type=click.IntRange(0), help="Which audio track to read, from 0. By default, one with sound.")
 @click.option("--format", "style", type=click.Choice(STYLES), help="By default text, or what -o's suffix names.")
 @click.option("-o", "--output", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="A file for it.")
 @JSON_FLAG

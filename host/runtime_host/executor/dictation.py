@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from runtime_host.models.whisper import HOP, STRIDE, Controls
+from runtime_host.models.whisper import HOP, STRIDE
+from runtime_host.models.whisper_tokens import TIMESTAMPS, Controls
 from runtime_host.spec import COLDEST, Floats, Heard, Phrase, Window, noise_key, noise_stream
 
 from .sampling import gumbel
@@ -15,27 +16,31 @@ class Rules:
         self.controls, self.context, self.languages = controls, context, controls.languages
         self.end, self.zero = controls.eos_token_id, controls.first_timestamp
         self._never = np.zeros(vocabulary, np.float32)
-        self._never[controls.suppress_tokens or []] = self._never[self.end + 1 : self.zero] = -np.inf
+        self._never[controls.suppress_tokens] = self._never[self.end + 1 : self.zero] = -np.inf
+        self._never[[*self.languages.values()]] = -np.inf
+        self.times = range(self.zero, min(self.zero + TIMESTAMPS, vocabulary))
+        """The timestamps. Any tokens after them were added by a trainer, and are text."""
 
     def opening(self, window: Window, language: str) -> tuple[list[int], list[int]]:
         """What comes before the start of the transcript, and the rest of the prompt."""
         controls, task = self.controls, []
         if self.languages:
             task = [self.languages[language], controls.task_to_id["translate" if window.translate else "transcribe"]]
-        before = [controls.prev_sot_token_id, *window.prompt] if len(window.prompt) else []
+        before = [controls.previous, *window.prompt] if len(window.prompt) else []
         return before, [controls.decoder_start_token_id, *task]
 
     def allowed(self, logits: Floats, reply: list[int]) -> Floats:
         """The logits, with minus infinity for each token that may not come next."""
-        scores, zero = logits + self._never, self.zero
+        scores, zero, times = logits + self._never, self.zero, self.times
         if not reply:
-            scores[:zero] = scores[zero + self.controls.max_initial_timestamp_index + 1 :] = -np.inf
-        elif reply[-1] < zero:
-            scores[zero : next(token for token in reversed(reply) if token >= zero) + 1] = -np.inf
-        elif len(reply) == 1 or reply[-2] >= zero:
-            scores[zero:] = -np.inf
+            latest = min(self.controls.max_initial_timestamp_index, len(times) - 1)
+            scores[:zero] = scores[zero + latest + 1 :] = -np.inf
+        elif reply[-1] not in times:
+            scores[zero : next(token for token in reversed(reply) if token in times) + 1] = -np.inf
+        elif len(reply) == 1 or reply[-2] in times:
+            scores[zero : times.stop] = -np.inf
         else:
-            scores[: self.end] = scores[zero : reply[-1]] = -np.inf
+            scores[: self.end] = scores[zero : reply[-1]] = scores[times.stop :] = -np.inf
         return scores
 
     def choose(self, logits: Floats, reply: list[int], temperature: float, key: int) -> tuple[int, float]:
@@ -43,15 +48,17 @@ class Rules:
         scores = self.allowed(logits, reply)
         scores -= scores.max()
         odds = np.exp(scores)
-        first = self.zero if odds[self.zero :].sum() > odds[: self.zero].max() else 0
-        ranks = scores[first:]
+        zero, added = self.zero, self.times.stop
+        timed = odds[zero:added].sum() > odds[added:].max(initial=odds[:zero].max())
+        first, last = (zero, added) if timed else (0, len(scores))
+        ranks = scores[first:last]
         if temperature >= COLDEST:
-            ranks = ranks / temperature + gumbel(key, np.arange(first, len(scores)))
+            ranks = ranks / temperature + gumbel(key, np.arange(first, last))
         token = first + int(ranks.argmax())
-        return token, float(scores[token] - np.log(odds[first:].sum()))
+        return token, float(scores[token] - np.log(odds[first:last].sum()))
 
     def phrases(self, reply: list[int]) -> list[Phrase]:
-        marks = [at for at, token in enumerate(reply) if token >= self.zero]
+        marks = [at for at, token in enumerate(reply) if token in self.times]
         times = [(reply[at] - self.zero) * STRIDE * HOP for at in marks]
         return [
             Phrase(start, end, reply[first + 1 : last], reply[first : last + 1])

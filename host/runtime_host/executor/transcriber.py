@@ -151,6 +151,7 @@ def open_transcriber(device: Device, model: Whisper, options: Options) -> Transc
     if lanes > fitting:
         raise LoadError(f"A lane needs {lane_bytes >> 20} MiB, and free memory holds {fitting}. Lower --max-lanes.")
     window, languages = config.max_source_positions * STRIDE * HOP, tuple(rules.languages)
+    default_language = model.controls.default_language
     info = EngineInfo(
         arithmetic_id=f"{device.arithmetic_id}/{host_digest()}/{precision}/kv-{model.own.format}",
         capabilities={"exact": device.exact, "transcription": True, "replies": NO_REPLIES},
@@ -162,7 +163,7 @@ def open_transcriber(device: Device, model: Whisper, options: Options) -> Transc
         pages=0,
         step_bytes=sum(weight.size for _, weight, _ in products(model.decoder)),
         precision=precision,
-        hearing=Hearing(window, rules.context // 2 - 1, languages or ("en",), bool(languages)),
+        hearing=Hearing(window, rules.context // 2 - 1, languages or ("en",), bool(languages), default_language),
     )
     listener = Listener(device, model, lanes, info.tick_rows)
     # Verification may have withdrawn the Device's claim by now.

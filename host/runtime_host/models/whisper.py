@@ -1,13 +1,12 @@
 """Whisper: an encoder of a fixed window of sound, and a decoder that attends to it."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, PositiveInt, model_validator
 
 from runtime_host.spec import (
     SAMPLE_RATE,
@@ -34,6 +33,7 @@ from . import Identity
 from .checkpoint import Checkpoint, read_json
 from .encoder import Blocks
 from .shards import read_shards
+from .whisper_tokens import Controls, read_controls
 
 FRAME, HOP = 400, 160
 """The samples in one frame of the spectrogram, and between two."""
@@ -66,43 +66,6 @@ class Config(BaseModel):
         return self
 
 
-class Controls(BaseModel):
-    """The tokens that are not text, from generation_config.json. Text comes first, and timestamps last."""
-
-    eos_token_id: NonNegativeInt
-    decoder_start_token_id: NonNegativeInt
-    prev_sot_token_id: NonNegativeInt
-    no_timestamps_token_id: PositiveInt
-    lang_to_id: Mapping[str, NonNegativeInt] = {}
-    task_to_id: Mapping[Literal["transcribe", "translate"], NonNegativeInt] = {}
-    suppress_tokens: list[NonNegativeInt] | None = None
-    max_initial_timestamp_index: NonNegativeInt = 50
-    is_multilingual: bool
-
-    @model_validator(mode="after")
-    def _check_tasks(self) -> Self:
-        if self.is_multilingual and not (self.lang_to_id and len(self.task_to_id) == 2):
-            raise ValueError("a multilingual model needs lang_to_id and task_to_id")
-        named = self.eos_token_id, self.decoder_start_token_id, self.prev_sot_token_id, *(self.suppress_tokens or ())
-        if max(*named, *self.lang_to_id.values(), *self.task_to_id.values()) >= self.first_timestamp:
-            raise ValueError("no token that it names may come after no_timestamps_token_id")
-        return self
-
-    @property
-    def no_speech(self) -> int:
-        return self.no_timestamps_token_id - 1
-
-    @property
-    def first_timestamp(self) -> int:
-        """It stands for the encoder's first position, and each later token for the next."""
-        return self.no_timestamps_token_id + 1
-
-    @property
-    def languages(self) -> dict[str, int]:
-        """Empty if the model knows only English."""
-        return {tag.strip("<|>"): token for tag, token in self.lang_to_id.items() if self.is_multilingual}
-
-
 @dataclass(frozen=True)
 class Whisper:
     spectrum: Graph
@@ -132,9 +95,9 @@ def is_whisper(path: Path) -> bool:
 def load_whisper(folder: Path) -> Whisper:
     """Describe the model, or raise LoadError."""
     checkpoint = Checkpoint(read_json(folder / "config.json", Identity).model_dump(), read_shards(folder))
-    config, controls = checkpoint.config(Config), read_json(folder / "generation_config.json", Controls)
-    if controls.first_timestamp >= config.vocab_size:
-        raise LoadError("generation_config.json: no_timestamps_token_id leaves no tokens for timestamps")
+    checkpoint, config, controls = checkpoint.renamed(_plain_name), checkpoint.config(Config), read_controls(folder)
+    if controls.highest >= config.vocab_size:
+        raise LoadError(f"the control tokens need the id {controls.highest}, but vocab_size is {config.vocab_size}")
     blocks, width, heads = Blocks(checkpoint, EPSILON, "gelu"), config.d_model, config.decoder_attention_heads
     scratch = blocks.scratch(config.encoder_attention_heads, width)
     cross, own = (
@@ -147,6 +110,12 @@ def load_whisper(folder: Path) -> Whisper:
     checkpoint.require_all_used()
     spectrum = _spectrum(config.num_mel_bins)
     return Whisper(spectrum, encoder, decoder, scratch, cross, own, config, controls, checkpoint.precision)
+
+
+def _plain_name(name: str) -> str:
+    """A tensor's name without the prefixes of torch.compile and DistributedDataParallel, whichever class saved it."""
+    name = name.replace("_orig_mod.", "").removeprefix("module.")
+    return f"model.{name}" if name.startswith(("encoder.", "decoder.")) else name
 
 
 def _encoded(blocks: Blocks, config: Config, scratch: KVSpace) -> Op:
@@ -172,9 +141,10 @@ def _encoded(blocks: Blocks, config: Config, scratch: KVSpace) -> Op:
 
 def _logits(blocks: Blocks, config: Config, cross: KVSpace, own: KVSpace) -> Op:
     width, root, scale = config.d_model, "model.decoder", own.head_size**-0.5
-    table = head = blocks.checkpoint.weight(f"{root}.embed_tokens.weight", config.vocab_size, width)
-    if "proj_out.weight" in blocks.checkpoint:
-        head = blocks.checkpoint.weight("proj_out.weight", *table.shape)
+    tied = f"{root}.embed_tokens.weight", "proj_out.weight"  # A trainer may save either or both.
+    names = [name for name in tied if name in blocks.checkpoint] or tied
+    weights = [blocks.checkpoint.weight(name, config.vocab_size, width) for name in names]
+    table, head = weights[0], weights[-1]
     x = Embed(table) + _positions(blocks, root, config.max_target_positions, width)
     for layer in range(config.decoder_layers):
         name = f"{root}.layers.{layer}"

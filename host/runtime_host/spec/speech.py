@@ -23,6 +23,8 @@ class Hearing(NamedTuple):
     languages: tuple[str, ...]
     """Their codes, such as "en"."""
     translates: bool
+    default_language: str | None = None
+    """The code or name of the one to assume when a request names none. With None, it is detected."""
 
 
 class Window(NamedTuple):
