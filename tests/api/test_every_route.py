@@ -40,6 +40,7 @@ SOUND = {"model": "ears", "file": encoded(tone(1))}
 GOOD = {
     "POST /v1/chat/completions": [CHAT, CHAT | {"model": "eyes", "messages": asking(SECRET, picture())}],
     "POST /v1/completions": [{"model": "m", "prompt": SECRET, "max_tokens": 4}],
+    "POST /completion": [{"model": "m", "prompt": SECRET, "n_predict": 4}],
     "POST /v1/responses": [{"model": "m", "input": SECRET, "max_output_tokens": 4}],
     "POST /v1/messages": [CHAT],
     "POST /v1/messages/count_tokens": [CHAT],

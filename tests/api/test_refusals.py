@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from runtime_host.api.dialects import UNSUPPORTED
 from runtime_host.api.http import MOST_BODY_BYTES, MOST_IMAGE_BODY_BYTES
-from runtime_host.api.openai_requests import SHARED, UNSUPPORTED
+from runtime_host.api.openai_requests import SHARED
 from support.scripted import script
 from support.text_models import user
 
@@ -30,12 +31,15 @@ def refusal(server, *request, status=400, **options):
         *[(CHAT, "temperature", value) for value in (-1, 3, "1", True, float("nan"), float("inf"), 10**400)],
         *[(CHAT, "n", value) for value in (0, 129, 1.5, 10**40)],
         *[(CHAT, "stop", value) for value in (5, [5], ["x"] * 33, "x" * 257)],
-        *[(CHAT, "logit_bias", value) for value in ([], {"x": 1}, {"5": 101}, {"-1": 1}, {"99999": 1})],
+        *[
+            (CHAT, "logit_bias", value)
+            for value in ([5], [[5, 1], [5, 2]], {"5": True}, {"5": 101}, {"-1": 1}, {"99999": 1})
+        ],
         *[(CHAT, "messages", value) for value in (None, [], "hi", [5], [{"role": "user"}], user(5), user([IMAGE]))],
         *[(COMPLETIONS, "prompt", value) for value in (None, 5, [], [[]], [-1], [10**30], [True], [5, "a"], [[1.0]])],
         (CHAT, "messages", [{"role": "king", "content": "hi"}]),
         (CHAT, "messages", [{"role": "user", "content": "hi", "tool_calls": [TOOL]}]),
-        (CHAT, "messages", [{"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}]),
+        (CHAT, "messages", [{"role": "assistant", "audio": {"id": "a"}}]),
         (CHAT, "model", 5),
         (CHAT, "model", None),
         (CHAT, "top_p", 1.5),
@@ -65,10 +69,11 @@ def refusal(server, *request, status=400, **options):
         (COMPLETIONS, "suffix", "end"),
         (COMPLETIONS, "best_of", 2),
         (COMPLETIONS, "bad_words", ["a"]),
-        (COMPLETIONS, "skip_special_tokens", False),
-        (COMPLETIONS, "add_special_tokens", False),
-        (COMPLETIONS, "top_logprobs", 2),
-        (COMPLETIONS, "max_completion_tokens", 2),
+        (COMPLETIONS, "top_logprobs", 21),
+        (COMPLETIONS, "max_completion_tokens", 3),
+        (COMPLETIONS, "min_tokens", 3),
+        (COMPLETIONS, "stop_token_ids", [99999]),
+        (COMPLETIONS, "thinking_token_budget", 5),
         ("/tokenize", "prompt", "besides the messages"),
         ("/detokenize", "tokens", [99999]),
         ("/detokenize", "tokens", "abc"),
@@ -83,7 +88,7 @@ def test_a_bad_field_is_named_before_any_stream_starts(server, path, param, valu
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b"\xff\xfe", b'{"prompt": "\\ud800"}', b"[" * 100_000, b'{"n": ' + b"9" * 10_000 + b"}"],
+    [b"", b"{", b"[]", b"\xff\xfe", b'{"prompt": "\\ud80"}', b"[" * 100_000, b'{"n": ' + b"9" * 10_000 + b"}"],
     ids=lambda body: str(body[:16]),
 )
 def test_a_body_that_is_not_a_json_object_is_refused(server, body):

@@ -158,8 +158,8 @@ def admitted(client, folders, model, **fields):
 
 
 def test_zero_is_a_seed_and_no_seed_is_a_fresh_one(client, folders):
-    seeds = [admitted(client, folders, "m", seed=seed)["sampling_seed"] for seed in (0, 5, -1, None, None)]
-    assert seeds[:3] == [0, 5, 2**64 - 1]
+    seeds = [admitted(client, folders, "m", seed=seed)["sampling_seed"] for seed in (0, 5, -2, None, None)]
+    assert seeds[:3] == [0, 5, 2**64 - 2]
     assert len(set(seeds)) == 5
 
 
@@ -183,7 +183,10 @@ def test_tokenize_and_detokenize_are_inverses(server):
     for model in ("m", "pieces"):
         text = "Salt  and 🦩<|end|>\n"
         tokens = server.call("/tokenize", {"model": model, "prompt": text, "add_special_tokens": False})[1]["tokens"]
-        assert server.call("/detokenize", {"model": model, "tokens": tokens}) == (200, {"prompt": text})
+        assert server.call("/detokenize", {"model": model, "tokens": tokens}) == (
+            200,
+            {"prompt": text, "content": text},
+        )
         assert server.call("/tokenize", {"model": model, "prompt": text})[1]["tokens"] == [BOS, *tokens]
 
 

@@ -1,48 +1,14 @@
 """Steps that overlap, on a Device that runs each only when its result is asked for."""
 
-import copy
-
 import pytest
 
 from runtime_host.executor import open_engine
 from runtime_host.scheduler import Job
-from runtime_host.spec import Artifact, Generation, Habits, Options, Sampling, Strategy
-from runtime_host_cpu_amx.device import CpuDevice
+from runtime_host.spec import Artifact, Generation, Options, Sampling, Strategy
 from support.engines import Driver
+from support.overlapping import LazyDevice
 from support.running import random_tokens
 from support.tiny_models import save_tiny_model
-
-
-class Lazy:
-    def __init__(self, program, depths):
-        self._program, self._depths, self._queued, self._drawn = program, depths, 0, ()
-
-    def __call__(self, batch):
-        return self._program(batch)
-
-    def start(self, batch):
-        self._queued += 1
-        self._depths.append(self._queued)
-        batch = copy.deepcopy(batch)
-
-        def wait():
-            batch.tokens = [self._drawn[~token].token if token < 0 else token for token in batch.tokens]
-            result = self._program(batch)
-            self._queued, self._drawn = self._queued - 1, result.drawn
-            return result
-
-        return wait
-
-
-class LazyDevice(CpuDevice):
-    habits = Habits(lanes=5, tick_rows=64)
-
-    def __init__(self):
-        super().__init__(1)
-        self.depths = []
-
-    def compile(self, *arguments):
-        return Lazy(super().compile(*arguments), self.depths)
 
 
 def replies(folder, overlap, drafts, sampling):

@@ -101,8 +101,8 @@ def test_a_failed_reply_says_so(server, folder, saying):
 
 
 def test_odd_bodies_and_ids_are_no_trouble(server, saying):
-    text = json.dumps(ASKING[CHAT] | saying("ok") | {"seed": -1, "occasion": 1, "unread": [float("nan"), 10**400]})
-    assert answered(server, CHAT, text)["samplingSeed"] == str(2**64 - 1)
+    text = json.dumps(ASKING[CHAT] | saying("ok") | {"seed": -2, "occasion": 1, "unread": [float("nan"), 10**400]})
+    assert answered(server, CHAT, text)["samplingSeed"] == str(2**64 - 2)
     for reply_id in ("x", "%00%ff", "a" * 5000):
         assert server.call(f"/v1/receipts/{reply_id}")[1]["error"]["code"] == "receipt_not_found"
 

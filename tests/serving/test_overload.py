@@ -103,5 +103,5 @@ def test_a_thousand_disconnects_leak_nothing(folder):
     ],
 )
 def test_every_protocol_takes_a_priority(fields, priority):
-    assert completion_request({"prompt": "a"} | fields).priority == priority
-    assert Request.parse({"prompt": "a"} | passed_on(fields)).priority == priority
+    assert completion_request({"prompt": "a"} | fields)[0].priority == priority
+    assert Request.parse({"prompt": "a"} | passed_on(fields)[0]).priority == priority

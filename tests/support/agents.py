@@ -24,8 +24,9 @@ FUNCTION = {"type": "function", **WEATHER, "parameters": CITY}
 CLIENT_TOOL = {**WEATHER, "input_schema": CITY}
 
 
-def save_agent_model(folder):
-    return save_text_model(folder, template=TEMPLATE, added=["<think>", "</think>", "<tool_call>", "</tool_call>"])
+def save_agent_model(folder, **config):
+    added = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    return save_text_model(folder, template=TEMPLATE, added=added, **config)
 
 
 def thought(text):

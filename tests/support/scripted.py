@@ -18,6 +18,8 @@ from runtime_host.executor.grammars import Grammar, Lexicon
 from runtime_host.spec import Drawn, Emit, EngineInfo, Finish, Memory, TickEvents, hookimpl
 
 CAPABILITIES = dict.fromkeys(["logprobs", "prompt_logprobs", "logit_bias", "penalties", "grammars"], True)
+NEWER_CAPABILITIES = dict.fromkeys(["min_tokens", "token_filters", "thinking_budget", "penalty_window"], True)
+"""A model has these only if its config.json says so."""
 
 
 def script(say=(), then="end", burst=1, pause=0.0):

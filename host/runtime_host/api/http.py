@@ -6,13 +6,13 @@ from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
-from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from runtime_host.chat import RequestError
+from runtime_host.chat.checked import parse_json
 from runtime_host.serving import Unavailable
 
 MOST_BODY_BYTES = 8 * 2**20
@@ -64,7 +64,7 @@ async def read_body(http: HttpRequest, most: int = MOST_BODY_BYTES) -> Json:
         message = f"The body may be at most {most} bytes, besides its images."
         raise RequestError(message, code="body_too_large", status=413)
     try:
-        body = from_json(data)  # It also refuses lone surrogates, deep nesting and endless numbers.
+        body = parse_json(data)
     except ValueError as error:
         reason = str(error).replace(
             "recursion limit exceeded", f"it may be nested at most {MOST_NESTING} deep, and is deeper"

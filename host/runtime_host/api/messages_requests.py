@@ -1,6 +1,7 @@
 """A Messages body, as the internal request."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import Field
@@ -8,29 +9,32 @@ from pydantic import Field
 from runtime_host.chat import Checked, JsonSchema, NamedTool, Request
 from runtime_host.chat.images import AS_DATA, Image
 
+from .dialects import Options, disagreement, refuse
 from .http import Json
+from .messages_documents import document, search_result
 from .messages_tools import Offer
 from .translating import (
     Conversation,
     Text,
+    Translated,
     Typed,
     as_image,
     listed,
     passed_on,
-    refuse,
     renamed,
     texts_of,
     unsupported,
     within,
 )
 
-OWN_NAMES = {"stop": "stop_sequences", "reasoning_effort": "output_config.effort"}
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
+OWN_NAMES = {"reasoning_effort": "output_config.effort"}
+UNSUPPORTED: Options = {
     "mcp_servers": ([],),
     "container": (),
     "compaction": (),
     "thread": (),
     "resumption": ({"type": "disabled"},),
+    "output_config.task_budget": (),
 }
 SEALED = "sealed:"
 """Starts a signature that carries the text of its thinking block, for a client that asked not to be shown it."""
@@ -68,6 +72,7 @@ class ToolResult(Checked):
     tool_use_id: str
     content: Any = ""
     is_error: bool = False
+    status: str = "completed"
 
 
 class ToolChoice(Checked):
@@ -78,13 +83,14 @@ class ToolChoice(Checked):
 
 class Thinking(Checked):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int = Field(8192, ge=1)
+    budget_tokens: int | None = Field(None, ge=1)
     display: str | None = None
 
 
 class MessagesBody(Checked):
     messages: list[Turn] = Field(min_length=1, fail_fast=True)
     system: Any = ""
+    max_tokens: int | None = Field(None, ge=0)
     tools: list[Json] = Field([], fail_fast=True)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: Thinking | None = None
@@ -94,9 +100,11 @@ class MessagesBody(Checked):
     stream: bool = False
 
 
-def messages_request(body: Json, fields: MessagesBody) -> tuple[Request, dict[str, str]]:
-    """The request, and the body's own names for its fields."""
+def messages_request(body: Json, fields: MessagesBody) -> Translated:
     refuse(body, UNSUPPORTED)
+    # This protocol's own switch becomes an effort, which `_effort` works out.
+    budget = {"budget_tokens": fields.thinking.budget_tokens} if fields.thinking else None
+    shared, sent = passed_on(body | {"thinking": budget})
     offer, single = Offer(fields.tools), fields.tool_choice.disable_parallel_tool_use
     own = {
         "messages": _messages(fields, offer),
@@ -104,12 +112,10 @@ def messages_request(body: Json, fields: MessagesBody) -> tuple[Request, dict[st
         "tool_choice": _tool_choice(fields.tool_choice),
         "parallel_tool_calls": None if single is None else not single,
         "constraint": _constraint(fields),
-        "reasoning_effort": _effort(fields),
-        "max_tokens": body.get("max_tokens"),
-        "stop": body.get("stop_sequences"),
+        "reasoning_effort": _effort(fields, shared.get("reasoning_effort"), sent),
     }
-    with renamed(names := OWN_NAMES | offer.paths()):
-        return Request.parse(passed_on(body) | own), names
+    with renamed(names := OWN_NAMES | sent | offer.paths()):
+        return Request.parse(shared | {name: value for name, value in own.items() if value is not None}), names
 
 
 def _messages(fields: MessagesBody, offer: Offer) -> list[Json]:
@@ -135,6 +141,10 @@ def _add_turn(conversation: Conversation, turn: Turn, offer: Offer) -> None:
                     texts.append(Text.parse(block).text)
                 case "user", "image":
                     texts.append(_image(block))
+                case "user", "document":
+                    texts += document(block, _image)
+                case "user", "search_result":
+                    texts += search_result(block)
                 case "assistant", "thinking":
                     thought = Thought.parse(block)
                     sealed = thought.signature.startswith(SEALED)
@@ -146,8 +156,13 @@ def _add_turn(conversation: Conversation, turn: Turn, offer: Offer) -> None:
                     conversation.call(use.id, use.name, use.input)
                 case "user", "tool_result":
                     result, answers = ToolResult.parse(block), True
-                    mark = ["Error:"] if result.is_error else []
-                    readers: dict[str, Callable[[Json], str | Image]] = {"tool_reference": offer.load, "image": _image}
+                    mark = ["Error:"] if result.is_error or result.status == "failed" else []
+                    readers: dict[str, Callable[[Json], Any]] = {
+                        "tool_reference": offer.load,
+                        "image": _image,
+                        "document": partial(document, image=_image),
+                        "search_result": search_result,
+                    }
                     output = texts_of(result.content, "content", **readers)
                     conversation.result(result.tool_use_id, [*mark, *output])
                 case "system", "tool_addition" | "tool_removal":
@@ -159,6 +174,7 @@ def _add_turn(conversation: Conversation, turn: Turn, offer: Offer) -> None:
 
 
 def _image(block: Json) -> Image:
+    refuse(block, {"transformations.oversized_image": ("downsize",)})
     with as_image("source"):
         match block.get("source"):
             case {"type": "base64", "data": str(data)}:
@@ -183,14 +199,18 @@ def _constraint(fields: MessagesBody) -> JsonSchema | None:
     return None
 
 
-def _effort(fields: MessagesBody) -> str | None:
+def _effort(fields: MessagesBody, as_in_chat: str | None, sent: dict[str, str]) -> str | None:
     """The latest effort that the conversation sets, or else the one that suits the thinking budget."""
     configs = [fields.output_config, *(turn.output_config for turn in fields.messages)]
     effort = next((config.effort for config in reversed(configs) if config and config.effort), None)
     thinking = fields.thinking
-    if thinking is None:
+    if thinking and thinking.type == "disabled":
+        effort = "none"
+    if as_in_chat is not None:
+        if effort not in (None, as_in_chat) or (thinking and not effort and as_in_chat == "none"):
+            raise disagreement("thinking or output_config.effort", sent.get("reasoning_effort", "reasoning_effort"))
+        return as_in_chat
+    if effort or thinking is None:
         return effort
-    if thinking.type == "disabled":
-        return "none"
     budget = thinking.budget_tokens
-    return effort or ("low" if budget < 4096 else "medium" if budget < 16384 else "high")
+    return "medium" if budget is None else "low" if budget < 4096 else "medium" if budget < 16384 else "high"

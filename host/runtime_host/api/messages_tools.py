@@ -8,7 +8,7 @@ from pydantic import Field
 from runtime_host.chat import Checked, NamedTool
 
 from .http import Json
-from .translating import Typed, unsupported, within
+from .translating import Typed, check_direct, unsupported, within
 
 
 class Definition(Checked):
@@ -79,6 +79,7 @@ class Offer:
 def _definition(given: Json) -> Definition:
     if given.get("type") not in (None, "custom"):
         raise unsupported("a tool", str(given["type"]))
+    check_direct(given)
     return Definition.parse(given)
 
 

@@ -43,14 +43,14 @@ def _value(entry: Logprob) -> float | None:
     return None if entry.logprob is None else max(entry.logprob, LEAST_LOGPROB)
 
 
-def _chat_token(entry: Logprob) -> Json:
+def token_json(entry: Logprob) -> Json:
     return {"token": _spelling(entry), "logprob": _value(entry), "bytes": list(entry.piece)}
 
 
 def _chat_choice(choice: Choice, key: str, message: Json) -> Json:
     logprobs = None
     if choice.logprobs:
-        content = [_chat_token(at) | {"top_logprobs": [*map(_chat_token, at.alternatives)]} for at in choice.logprobs]
+        content = [token_json(at) | {"top_logprobs": [*map(token_json, at.alternatives)]} for at in choice.logprobs]
         logprobs = {"content": content, "refusal": None}
     return {"index": choice.index, key: message, "logprobs": logprobs, "finish_reason": choice.finish_reason}
 
@@ -101,6 +101,15 @@ def _text_choice(choice: Choice) -> Json:
     return {"index": choice.index, "text": choice.text, "logprobs": logprobs, "finish_reason": choice.finish_reason}
 
 
+def _as_function_call(choice: Json, key: str) -> Json:
+    """A reply to `functions` has its one call in `function_call`."""
+    if pieces := [call["function"] for call in choice[key].pop("tool_calls", ())]:
+        choice[key]["function_call"] = pieces[0] | {"arguments": "".join(piece["arguments"] for piece in pieces)}
+    if choice["finish_reason"] == "tool_calls":
+        choice["finish_reason"] = "function_call"
+    return choice
+
+
 CHAT = Shape(
     "chatcmpl",
     "chat.completion",
@@ -108,5 +117,9 @@ CHAT = Shape(
     whole=lambda choice: _chat_choice(choice, "message", _message(choice)),
     chunk=lambda choice: _chat_choice(choice, "delta", _delta(choice)),
     opening=lambda index: _chat_choice(Choice(index), "delta", {"role": "assistant", "content": ""}),
+)
+FUNCTIONS_CHAT = CHAT._replace(
+    whole=lambda choice: _as_function_call(CHAT.whole(choice), "message"),
+    chunk=lambda choice: _as_function_call(CHAT.chunk(choice), "delta"),
 )
 COMPLETION = Shape("cmpl", "text_completion", "text_completion", whole=_text_choice, chunk=_text_choice)

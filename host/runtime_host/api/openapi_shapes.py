@@ -7,14 +7,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, RootModel, WithJsonSchema, create_model
 
-from runtime_host.chat import Request, StructuralTags, TokenIds
+from runtime_host.chat import NamedTool, Request, StructuralTags, TokenIds
 from runtime_host.chat.decisions import Decision
 from runtime_host.chat.embeddings import EmbeddingRequest, RerankRequest
-from runtime_host.chat.request import LONGEST_STOP, MOST_MESSAGES, MOST_STOPS, Message
+from runtime_host.chat.request import LONGEST_STOP, MOST_MESSAGES, MOST_STOPS, Function, Message
 from runtime_host.chat.transcription import Speech
 
-from . import admin, admission_admin, audio, control, decisions, embeddings, translating, utilities
+from . import admin, admission_admin, audio, control, decisions, embeddings, llama_cpp, translating, utilities
 from . import admission_wire as wire
+from . import messages_documents as documents
 from . import messages_requests as messages
 from . import messages_tools as offers
 from . import openai_requests as openai
@@ -53,7 +54,7 @@ def _list(*kinds: Any, **limits: Any) -> Any:
 
 NAMED = _shape("Named", model=str | None)
 TIERED = _shape("Tiered", NAMED, service_tier=str | None)
-SAMPLING = _some(Request, translating.PASSED_ON)
+SAMPLING = _some(Request, set(translating.PASSED_ON) - {"max_tokens", "stop"})
 STOPS = _list(Annotated[str, Field(max_length=LONGEST_STOP)], max_length=MOST_STOPS) | None
 DATA_URL = Annotated[str, Field(description="A data: URL. No other is fetched.")]
 DETAIL = _one_of("auto", "low", "high", "original") | None
@@ -64,7 +65,9 @@ _IMAGE_URL = _typed("image_url", image_url=_shape("ImageData", url=DATA_URL, det
 _MESSAGE = _shape(
     "ChatMessage",
     _some(Message, Message.model_fields.keys() - {"images"}),
+    role=_one_of("system", "developer", "user", "assistant", "tool", "function"),
     content=str | _list(TEXT, _IMAGE_URL) | None,
+    function_call=Function | None,
 )
 _TAGS = _some(StructuralTags, ["structures", "triggers"])
 _FORMATS = (
@@ -90,18 +93,31 @@ _COMMON = _shape(
 )
 Chat = _shape(
     "Chat",
-    _COMMON,
+    _some(_COMMON, _COMMON.model_fields.keys() - {"input_extra"}),
     SAMPLING,
     openai.ChatFields,
     openai.ToolFields,
     messages=_list(_MESSAGE, min_length=1, max_length=MOST_MESSAGES),
-    tool_choice=MODES | _shape("ChosenFunction", type=_one_of("function"), function=_shape("Name", name=str)) | None,
+    max_completion_tokens=Annotated[int, Field(ge=1)] | None,
+    tool_choice=MODES
+    | openai.ChosenFunction
+    | _shape("AllowedFunctions", type=_one_of("allowed_tools"), allowed_tools=openai.AllowedTools)
+    | None,
+    function_call=_one_of("auto", "none") | NamedTool | None,
 )
+_FOR_CHAT = {"reasoning_effort", "thinking_token_budget", "reasoning_budget_message", "include_reasoning"}
+_FOR_CHAT |= {"parallel_tool_calls", "continue_final_message", "add_generation_prompt"}
 Completion = _shape(
     "Completion",
-    _some(_COMMON, _COMMON.model_fields.keys() - {"reasoning_effort", "parallel_tool_calls"}),
-    _some(Request, ["echo", "logprobs"]),
+    _some(_COMMON, _COMMON.model_fields.keys() - _FOR_CHAT),
+    _some(Request, ["echo", "logprobs", "suffix"]),
     prompt=str | TokenIds | list[str | TokenIds],
+)
+_LLAMA_CPP = _shape(
+    "LlamaCpp",
+    _some(Completion, Completion.model_fields.keys() - {"stream_options", "prompt", "suffix", "echo"}),
+    llama_cpp.Delivery,
+    n_predict=Annotated[int, Field(ge=-2)] | None,
 )
 
 _PARTS = str | _list(
@@ -127,7 +143,6 @@ Responses = _shape(
     TIERED,
     SAMPLING,
     responses.ResponsesBody,
-    _some(Request, ["parallel_tool_calls"]),
     input=str | _ITEMS,
     tools=_list(_CALLABLE, _typed("namespace", toolbox.Namespace, tools=_list(_CALLABLE))) | None,
     tool_choice=MODES | _CHOSEN | _typed("allowed_tools", toolbox.AllowedTools) | None,
@@ -135,15 +150,24 @@ Responses = _shape(
 )
 
 _IMAGE = _typed("image", source=_typed("base64", media_type=str, data=str))
+_DOCUMENT = _typed(
+    "document",
+    documents.Document,
+    source=_shape("TextSource", documents.PlainText, type=_one_of("text"))
+    | _shape("ContentSource", type=_one_of("content"), content=str | _list(TEXT, _IMAGE)),
+)
+_SEARCH_RESULT = _typed("search_result", documents.SearchResult, content=_list(TEXT))
 _BLOCKS = _list(
     TEXT,
     _IMAGE,
+    _DOCUMENT,
+    _SEARCH_RESULT,
     _shape("ThinkingBlock", messages.Thought, type=_one_of("thinking")),
     _typed("tool_use", messages.ToolUse),
     _typed(
         "tool_result",
         messages.ToolResult,
-        content=str | _list(TEXT, _IMAGE, _typed("tool_reference", offers.Reference)) | None,
+        content=str | _list(TEXT, _IMAGE, _DOCUMENT, _SEARCH_RESULT, _typed("tool_reference", offers.Reference)) | None,
     ),
     offers.Change,
 )
@@ -152,7 +176,6 @@ Messages = _shape(
     TIERED,
     SAMPLING,
     messages.MessagesBody,
-    _some(Request, ["max_tokens"]),
     messages=_list(_shape("MessagesTurn", messages.Turn, content=str | _BLOCKS), min_length=1),
     system=str | _list(TEXT) | None,
     tools=_list(_shape("MessagesTool", offers.Definition)) | None,
@@ -167,7 +190,16 @@ Audio = _shape(
     file=Annotated[bytes, WithJsonSchema({"type": "string", "format": "binary"})],
 )
 Tokenize = _shape(
-    "Tokenize", NAMED, utilities.Text, openai.ToolFields, prompt=str | None, messages=_list(_MESSAGE) | None
+    "Tokenize",
+    NAMED,
+    utilities.Text,
+    utilities.Content,
+    utilities.Pieces,
+    openai.ToolFields,
+    _some(Request, ["continue_final_message", "add_generation_prompt", "chat_template_kwargs"]),
+    prompt=str | None,
+    content=str | None,
+    messages=_list(_MESSAGE) | None,
 )
 _DECISION_TERMS = (
     _some(decisions.Envelope, decisions.Envelope.model_fields.keys() - {"input"}),
@@ -192,6 +224,8 @@ Rerank = _shape(
 API: dict[str, Shape] = {
     "POST /v1/chat/completions": Chat,
     "POST /v1/completions": Completion,
+    "POST /completion": _shape("LlamaCppCompletion", _LLAMA_CPP, _some(Completion, ["prompt"])),
+    "POST /infill": _shape("Infill", _LLAMA_CPP, llama_cpp.Cursor),
     "POST /v1/responses": Responses,
     "POST /v1/messages": Messages,
     "POST /v1/messages/count_tokens": Messages,

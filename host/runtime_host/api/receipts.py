@@ -15,6 +15,7 @@ from fastapi import Request as HttpRequest
 from pydantic_core import from_json
 
 from runtime_host.chat import Choice, Model, Occasion, Request, RequestError, Stream
+from runtime_host.chat.checked import parse_json
 from runtime_host.serving import Unavailable, Worker
 
 from .http import Json, dumps, json_response
@@ -82,7 +83,7 @@ class Clerk:
             "endpoint": exchange.endpoint,
             "status": stream.status,
             "completedAt": ended.isoformat(),
-            "requestHash": evidence.request_hash(from_json(exchange.body)),
+            "requestHash": evidence.request_hash(parse_json(exchange.body)),
             "outputHash": value_hash(output),
             **evidence.reply_facts(model, exchange.request, stream.writers),
             **evidence.setup_facts(model),

@@ -2,26 +2,25 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from runtime_host.chat import Checked, Constraint, JsonObject, JsonSchema, Request, RequestError
 from runtime_host.chat.images import Image
 
+from .dialects import Options, refuse
 from .http import Json
 from .responses_tools import CUSTOM_FIELD, Target, Toolbox
-from .translating import Conversation, as_image, listed, passed_on, refuse, renamed, texts_of, unsupported, within
+from .translating import Conversation, Translated, as_image, listed, passed_on, renamed, texts_of, unsupported, within
 
-OWN_NAMES = {"messages": "input", "reasoning_effort": "reasoning.effort", "max_tokens": "max_output_tokens"}
-STATEFUL: dict[str, tuple[object, ...]] = {
+STATEFUL: Options = {
     "previous_response_id": (),
     "conversation": (),
     "prompt": (),
     "background": (False,),
 }
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
+UNSUPPORTED: Options = {
     "truncation": ("disabled",),
     "context_management": ([],),
-    "top_logprobs": (0,),
 }
 STATELESS = "It stores nothing, so send the whole conversation as input."
 
@@ -56,7 +55,10 @@ class CallOutput(Checked):
 
 class Reasoning(Checked):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    summary: Literal["auto", "concise", "detailed"] | None = None
+    summary: Literal["auto", "concise", "detailed"] | None = Field(
+        default=None, validation_alias=AliasChoices("summary", "generate_summary")
+    )
+    context: Literal["auto", "current_turn", "all_turns"] = Field(default="auto", exclude=True)
 
 
 class Format(Checked):
@@ -84,25 +86,21 @@ class ResponsesBody(Checked):
     stream: bool = False
 
 
-def responses_request(body: Json, fields: ResponsesBody, toolbox: Toolbox) -> tuple[Request, dict[str, str]]:
-    """The request, and the body's own names for its fields."""
+def responses_request(body: Json, fields: ResponsesBody, toolbox: Toolbox) -> Translated:
     refuse(body, STATEFUL, STATELESS)
     refuse(body, UNSUPPORTED)
     if "message.output_text.logprobs" in fields.include:
         message = "This route cannot include logprobs. Ask /v1/chat/completions for them."
         raise RequestError(message, "include", "unsupported_value")
+    shared, sent = passed_on(body)
     own = {
         "messages": _messages(fields),
         "tools": toolbox.functions,
         "tool_choice": toolbox.choice,
-        "parallel_tool_calls": body.get("parallel_tool_calls"),
         "constraint": _constraint(fields.text.format),
-        "reasoning_effort": fields.reasoning.effort,
-        "max_tokens": fields.max_output_tokens,
-        "stop": body.get("stop"),
     }
-    with renamed(names := OWN_NAMES | toolbox.paths):
-        return Request.parse(passed_on(body) | own), names
+    with renamed(names := {"messages": "input"} | sent | toolbox.paths):
+        return Request.parse(shared | own), names
 
 
 def _messages(fields: ResponsesBody) -> list[Json]:
@@ -115,6 +113,8 @@ def _messages(fields: ResponsesBody) -> list[Json]:
         for index, item in enumerate(listed(fields.input, "input")):
             with within(f"input[{index}]"):
                 _add_item(conversation, item)
+    if fields.reasoning.context == "current_turn":
+        conversation.forget_earlier_reasoning()
     return conversation.messages
 
 

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from runtime_host.chat import Checked, NamedTool, RequestError
 
 from .http import Json
-from .translating import Typed, unsupported, within
+from .translating import Typed, check_direct, unsupported, within
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +87,7 @@ class Toolbox:
         with within(path):
             kind = Typed.parse(tool).type
             if kind in CALLABLE:
+                check_direct(tool)
                 target = Target.parse(tool | {"namespace": namespace})
                 if self._allowed is None or target.flat_name in self._allowed:
                     self.paths[f"tools[{len(self.functions)}]"] = path

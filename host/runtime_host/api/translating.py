@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from runtime_host.chat import Checked, RequestError
+from runtime_host.chat import Checked, Request, RequestError
 from runtime_host.chat.images import Image
 
+from .dialects import Options, in_our_names, refuse
 from .http import Json
 from .openai_constraints import constraint_of
 
@@ -18,9 +19,26 @@ PASSED_ON = (
     "repetition_penalty",
     "frequency_penalty",
     "presence_penalty",
+    "repeat_last_n",
     "logit_bias",
+    "bad_words",
+    "allowed_token_ids",
     "seed",
+    "max_tokens",
+    "min_tokens",
+    "stop",
+    "stop_token_ids",
     "ignore_eos",
+    "n_indent",
+    "t_max_predict_ms",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "add_special_tokens",
+    "reasoning_effort",
+    "thinking_token_budget",
+    "reasoning_budget_message",
+    "include_reasoning",
+    "parallel_tool_calls",
     "cache_salt",
     "prompt_cache_key",
     "cache_precision",
@@ -31,34 +49,22 @@ PASSED_ON = (
     "add_generation_prompt",
 )
 """The fields that mean the same in every protocol."""
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
+CHAT_ONLY: Options = {
+    "n": (1,),
+    "logprobs": (False,),
+    "top_logprobs": (),
+    "echo": (False,),
+    "suffix": ("",),
+    "input_extra": ([],),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "audio": (),
-    "moderation": (),
-    "web_search_options": (),
-    "verbosity": ("medium",),
-    "suffix": ("",),
-    "best_of": (1,),
-    # Other servers' extensions.
-    "chat_template": (),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "truncate_prompt_tokens": (),
-    "bad_words": ([],),
-    "allowed_token_ids": (),
-    "prompt_logprobs": (),
-    "skip_special_tokens": (True,),
-    "include_stop_str_in_output": (False,),
-    "use_beam_search": (False,),
-    "typical_p": (1,),
 }
-"""Options that would change the reply and cannot be honoured, each with its values that ask for nothing."""
-TIERS = {"flex": "background", "priority": "interactive"}
+"""What only chat and completions can honour."""
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 Part = TypeVar("Part", bound=str | Image)
+Translated = tuple[Request, dict[str, str]]
+"""A request, and the body's own names for its fields."""
 
 
 class Typed(Checked):
@@ -92,6 +98,12 @@ class Conversation:
     def result(self, call_id: str, parts: Sequence[str | Image]) -> None:
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": _parts(parts)})
 
+    def forget_earlier_reasoning(self) -> None:
+        """Drop the reasoning that comes before the user's last message."""
+        last_user = max((at for at, message in enumerate(self.messages) if message["role"] == "user"), default=0)
+        for message in self.messages[:last_user]:
+            message.pop("reasoning_content", None)
+
     def _assistant(self) -> Json:
         if not self.messages or self.messages[-1]["role"] != "assistant":
             self.messages.append({"role": "assistant", "content": [], "tool_calls": []})
@@ -112,29 +124,26 @@ def as_image(param: str) -> Iterator[None]:
         raise RequestError(f"Invalid {param}: {error}.", param, "invalid_image") from None
 
 
-def passed_on(body: Json) -> Json:
-    refuse(body, UNSUPPORTED | {"n": (1,)})
+def passed_on(body: Json) -> tuple[Json, dict[str, str]]:
+    """The fields that Responses and Messages take as chat does, and the caller's names for them."""
+    fields, names = in_our_names(body)
+    with renamed(names):
+        refuse(fields, CHAT_ONLY, "Ask /v1/chat/completions or /v1/completions for it.")
     if other := constraint_of(body):
         message = f"This route does not take {other.param}. Use its own format field, or /v1/chat/completions."
         raise RequestError(message, other.param, "unsupported_parameter")
-    return {name: body[name] for name in PASSED_ON if name in body} | tiered(body)
+    return {name: fields[name] for name in PASSED_ON if name in fields}, names
 
 
-def tiered(body: Json) -> Json:
-    """The priority that `service_tier` asks for, unless the body has its own."""
-    level = TIERS.get(str(body.get("service_tier")))
-    return {"priority": level} if level and body.get("priority") is None else {}
+def check_direct(tool: Json) -> None:
+    """The hosted APIs can keep a tool for code that the model runs, and no code runs here."""
+    if isinstance(callers := tool.get("allowed_callers"), list) and "direct" not in callers:
+        raise RequestError("Invalid allowed_callers: it must include 'direct'.", "allowed_callers", "unsupported_value")
 
 
-def refuse(body: Json, options: Mapping[str, tuple[object, ...]], advice: str = "Leave it out.") -> None:
-    """`options` cannot be honoured. Each is given with its values that ask for nothing."""
-    for name, harmless in options.items():
-        if body.get(name) not in (None, *harmless):
-            raise RequestError(f"This server does not support {name}. {advice}", name, "unsupported_parameter")
-
-
-def unsupported(what: str, kind: str) -> RequestError:
-    return RequestError(f"Invalid type: {what} of type {kind[:40]!r} is not supported.", "type", "unsupported_value")
+def unsupported(what: str, kind: str, advice: str = "") -> RequestError:
+    message = f"Invalid type: {what} of type {kind[:40]!r} is not supported. {advice}".rstrip()
+    return RequestError(message, "type", "unsupported_value")
 
 
 def listed(content: object, param: str) -> list[Any]:
@@ -146,22 +155,23 @@ def listed(content: object, param: str) -> list[Any]:
     return content
 
 
-def texts_of(content: object, param: str, **readers: Callable[[Json], Part]) -> list[str | Part]:
-    """`readers` give the text or image for parts of further types."""
+def texts_of(content: object, param: str, **readers: Callable[[Json], Part | list[Part]]) -> list[str | Part]:
+    """`readers` give the texts or images for parts of further types."""
     texts: list[str | Part] = []
     for index, part in enumerate(listed(content, param)):
         with within(f"{param}[{index}]"):
             if (kind := Typed.parse(part).type) in TEXT_TYPES:
                 texts.append(Text.parse(part).text)
             elif kind in readers:
-                texts.append(readers[kind](part))
+                texts += read if isinstance(read := readers[kind](part), list) else [read]
             else:
                 raise unsupported("content", kind)
     return texts
 
 
 def _rename(error: RequestError, param: str) -> None:
-    error.args = (str(error).replace(f"Invalid {error.param}:", f"Invalid {param}:", 1),)
+    message = str(error).replace(f"Invalid {error.param}:", f"Invalid {param}:", 1)
+    error.args = (message.replace(f"does not support {error.param}.", f"does not support {param}.", 1),)
     error.param = param
 
 

@@ -18,7 +18,7 @@ from runtime_host.spec import LoadError
 from .events import Choice
 from .model import Model
 from .request import Request
-from .writer import Writer
+from .writer import Output, Writer
 
 Json = dict[str, Any]
 
@@ -26,6 +26,8 @@ WEIGHTS = (".safetensors", ".safetensors.index.json", ".gguf", ".litertlm")
 CONFIGS = ("config.json", "generation_config.json")
 TEMPLATES = ("chat_template.jinja", "chat_template.json")
 SHAPING = {"tools", "tool_choice", "parallel_tool_calls", "constraint", "max_tokens", "stop", "echo", "candidates"}
+SHAPING |= {"min_tokens", "allowed_token_ids", "repeat_last_n", "thinking_token_budget", "reasoning_budget_message"}
+SHAPING |= set(Output._fields)
 """The fields of a request that shape its reply, besides its prompt and its sampling."""
 
 _compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -44,7 +46,8 @@ def setup_facts(model: Model) -> Json:
 
 def reply_facts(model: Model, request: Request, writers: Sequence[Writer]) -> Json:
     first, steerer = writers[0].generation, model.steerer(request)
-    settings = vars(first.sampling), sorted(first.stop_tokens)
+    # Bans are hashed only if there are any, so that a request with none has the hash that its older receipts have.
+    settings = [vars(first.sampling), sorted(first.stop_tokens), *first.banned_sequences]
     shaping = request.model_dump_json(include=SHAPING, exclude_defaults=True)
     return {
         "renderedAt": request.occasion.time.isoformat(),
@@ -83,7 +86,7 @@ def _choice(writer: Writer) -> Json:
     values = [logprob for _, logprob, _ in reported if logprob is not None]
     values += [value for _, _, others in reported for pair in others for value in pair]
     return {
-        "finishReason": writer.finish_reason,
+        "finishReason": None if writer.timed_out else writer.finish_reason,
         "tokens": writer.tokens,
         "tokensHash": _sha256(_compact([token for token, _, _ in writer.drawn])),
         "logprobsHash": hashlib.sha256(struct.pack(f"<{len(values)}d", *values)).hexdigest() if values else None,

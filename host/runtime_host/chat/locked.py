@@ -23,6 +23,8 @@ FREE = {
     "continue_final_message",
     "add_generation_prompt",
     "prompt",
+    "suffix",
+    "input_extra",
     "echo",
     "logprobs",
     "constraint",
@@ -32,6 +34,7 @@ FREE = {
 }
 FREE |= {"tenant", "occasion", "priority"}
 """What a request asks, as opposed to how it is answered. Every other field is locked, if only at its default."""
+EFFORT = {"reasoning_effort", "thinking_token_budget"}
 BOUNDED = {"max_tokens", "tools"}
 LONGEST_MS = 10**12
 
@@ -50,7 +53,7 @@ class LockedModel(Model):
         if terms.date and self._template:
             self._template.pin_date(terms.date)
         locked = locked_request(self, terms)
-        free = FREE | BOUNDED | ({"reasoning_effort"} if terms.any_effort else set())
+        free = FREE | BOUNDED | (EFFORT if terms.any_effort else set())
         self._fixed = {name: getattr(locked, name) for name in Request.model_fields if name not in free}
         self._preparing = 0
         self._open: dict[Stream, asyncio.TimerHandle] = {}
@@ -114,7 +117,8 @@ class LockedModel(Model):
 def locked_request(model: Model, terms: "Terms") -> Request:
     """The lock's settings as a request. Raises LoadError unless the model can answer one."""
     try:
-        request = Request.parse(terms.settings)
+        # A lock's seed is always a fixed one, even if a request would take that number as "random".
+        request = Request.parse(terms.settings).model_copy(update={"seed": terms.settings.get("seed")})
         model.check_settings(request)
     except RequestError as error:
         raise LoadError(f"The lock's settings cannot be served. {error}") from error

@@ -4,26 +4,28 @@ import asyncio
 import hashlib
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, chain, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runtime_host.serving import Worker
-from runtime_host.spec import GRAPH_CLASSES, Adapter, Generation, Probe, Sampling, Steering
+from runtime_host.spec import GRAPH_CLASSES, Adapter, Generation, Probe, Steering
 
-from . import opaque
+from . import opaque, token_rules
 from .checked import RequestError
 from .defaults import read_model_text, sampling_fields
 from .formats.grammar import answer_grammar, reply_grammar
 from .formats.layout import Layout
 from .gallery import Gallery, Picture, Pictures, expanded, too_long, with_stand_ins
 from .grammars import Grammars
+from .infill import Infill
 from .planning import grammar_need, plan_reply
 from .request import Request
 from .stream import Stream
 from .template import Template, read_template
 from .vocabulary import Detokenizer, Vocabulary, encode
-from .writer import Prompt, Writer
+from .writer import Output, Prompt, Writer
 
 if TYPE_CHECKING:
     from .steering import Steerer
@@ -42,6 +44,7 @@ class Model:
         tokenizer, self._sampling, self._end_tokens = read_model_text(worker.artifact, embedded)
         source = source or (tokenizer.chat_template and tokenizer.get_chat_template())
         self.worker, self.template_source = worker, source
+        self.tokenizer_info = {"tokenizer_class": type(tokenizer).__name__, **tokenizer.special_tokens_map}
         self.vocabulary = Vocabulary(tokenizer.backend_tokenizer)
         self._template = Template(tokenizer, source) if source else None
         self._grammars = Grammars(worker, tokenizer.backend_tokenizer, self._end_tokens)
@@ -55,12 +58,16 @@ class Model:
     def prints_date(self) -> bool:
         return bool(self._template and self._template.prints_date)
 
+    @cached_property
+    def _infill(self) -> Infill:
+        return Infill(self.vocabulary)
+
     def settled(self, request: Request) -> Request:
         """The request as it will be run. A lock fills in its settings, and refuses others."""
         return request
 
     def check_settings(self, request: Request) -> None:
-        self._check_capabilities(request, self._generation(request).sampling)
+        self._check_capabilities(request, self._generation(request))
 
     async def start(self, request: Request) -> Stream:
         """Submit a request, or raise RequestError before anything has run."""
@@ -89,6 +96,7 @@ class Model:
             param = request.constraint.param if request.constraint else "tools"
             generation = replace(generation, grammar=await self._grammars.handle(grammar, param))
         writers: list[Writer] = []
+        output = Output._make(getattr(request, name) for name in Output._fields)
         plain = self.namespace(generation.namespace, request.tenant)
         for prompt in prompts:
             steering = await steerer.steering(self.worker, prompt, plain) if steerer else None
@@ -102,7 +110,7 @@ class Model:
             )
             for choice in range(request.n):
                 own = replace(shared, choice=choice)
-                writers.append(Writer(len(writers), prompt, own, request.stop, self.vocabulary, layout))
+                writers.append(Writer(len(writers), prompt, own, request.stop, self.vocabulary, layout, output))
         return writers
 
     def namespace(self, salt: str, tenant: str = "", steering: Steering | None = None) -> str:
@@ -132,14 +140,14 @@ class Model:
     ) -> tuple[list[Prompt], Generation, Layout | None, str | None]:
         """The prompts, how to generate, what the reply may hold, and its grammar."""
         generation = self._generation(request)
-        self._check_capabilities(request, generation.sampling)
+        self._check_capabilities(request, generation)
         param = "messages" if request.messages else "prompt"
         text, tokens, shown = self._chat(request, pictures) if request.messages else ("", [], [])
         template = self._template if request.messages else None
         boundaries = template.boundaries(request, text, tokens) if template and tokens and self.info.boundaries else ()
         continued = request.continues and bool(request.messages[-1].content or request.messages[-1].reasoning_content)
         prompts = [Prompt(tokens, continued, boundaries=boundaries)] if request.messages else []
-        prompts += [self._continuation(given, request.echo) for given in request.prompt]
+        prompts += [self._continuation(given, request) for given in request.prompt]
         if not prompts or not all(prompt.tokens for prompt in prompts):
             raise RequestError("The prompt is empty.", param)
         for prompt in prompts:
@@ -153,6 +161,10 @@ class Model:
         if request.candidates:
             prompts = self._probed(prompts, request)
         layout = plan_reply(request, template, text, self.vocabulary)
+        budget = token_rules.thinking_budget(request, layout, self.vocabulary)
+        if budget and budget.tokens < min(generation.max_tokens, self.info.context - len(prompts[0].tokens)):
+            self._require("thinking_budget", "thinking_token_budget")
+            generation = replace(generation, thinking_budget=budget)
         if layout and request.constraint and opaque.schema_suffices(self.info, request):
             opaque.check_layout(self.info, request, layout)
             return prompts, generation, layout, answer_grammar(request.constraint)
@@ -169,12 +181,19 @@ class Model:
         text, controls = self._template.render(request, generation_prompt), self._template.controls
         whole, shown = expanded(text, pictures, self.vocabulary.tokenizer, controls) if pictures else (text, [])
         self._check_size(controls.mend(text), "messages")
-        return text, controls.encode(whole), shown
+        start = self.vocabulary.start_tokens if request.add_special_tokens else []
+        return text, start + controls.encode(whole), shown
 
-    def _continuation(self, given: str | list[int], echo: bool) -> Prompt:
+    def _continuation(self, given: str | list[int], request: Request) -> Prompt:
+        echo, add_special_tokens = request.echo, request.add_special_tokens is not False
+        if isinstance(given, str) and request.suffix is not None:
+            files = (file.filename + file.text for file in request.input_extra)
+            self._check_size("".join([given, request.suffix, *files]), "prompt")
+            start = self.vocabulary.start_tokens if add_special_tokens else []
+            return Prompt(start + self._infill.encode(given, request.suffix, request.input_extra), True)
         if isinstance(given, str):
             self._check_size(given, "prompt")
-            encoding = encode(self.vocabulary.tokenizer, given, add_special_tokens=True, offsets=echo)
+            encoding = encode(self.vocabulary.tokenizer, given, add_special_tokens, offsets=echo)
             if not echo:
                 return Prompt(encoding.ids, True)
             return Prompt(encoding.ids, True, given, [0, *accumulate((end for _, end in encoding.offsets), max)])
@@ -196,29 +215,43 @@ class Model:
         ]
 
     def _generation(self, request: Request) -> Generation:
-        self.check_tokens(request.logit_bias, "logit_bias")
+        biases = token_rules.biases(request, self.vocabulary)
+        banned = token_rules.banned_tokens(request, self.vocabulary)
+        self.check_tokens([*biases, *banned], "logit_bias")
+        self.check_tokens(request.stop_token_ids, "stop_token_ids")
+        self.check_tokens(request.allowed_token_ids or (), "allowed_token_ids")
+        banned_words = token_rules.banned_words(request, self.vocabulary)
+        self.check_tokens([*chain(*banned_words)], "bad_words")
         sampling = replace(self._sampling, **sampling_fields(request))
         sampling = replace(
             sampling,
-            logit_bias=tuple(sorted(request.logit_bias.items())),
+            logit_bias=tuple(sorted(biases.items())),
             frequency_penalty=request.frequency_penalty,
             presence_penalty=request.presence_penalty,
             top_k=sampling.top_k if 0 < sampling.top_k < self.info.vocabulary else 0,
             top_p=max(sampling.top_p, SMALLEST_TOP_P),
         )
+        if request.repeat_last_n == 0:
+            sampling = replace(sampling, repetition_penalty=1.0, frequency_penalty=0.0, presence_penalty=0.0)
+        ends = self._end_tokens if request.suffix is None else self._end_tokens | self._infill.end_tokens
         # Special tokens leave no text for a stop string to match.
         stops = {token for token, spelling in self.vocabulary.special.items() if spelling in request.stop}
         return Generation(
             max_tokens=self.info.context if request.max_tokens is None else request.max_tokens,
             sampling=sampling,
             sampling_seed=request.occasion.seed if request.seed is None else request.seed % 2**64,
-            stop_tokens=frozenset(stops if request.ignore_eos else stops | self._end_tokens),
+            stop_tokens=frozenset(stops.union(request.stop_token_ids, () if request.ignore_eos else ends)),
             alternatives=request.logprobs,
             namespace=opaque.namespace(self.info, request, sampling),
             cache_precision=request.cache_precision,
+            min_tokens=request.min_tokens,
+            allowed_tokens=tuple(sorted(set(request.allowed_token_ids or ()))) or None,
+            banned_sequences=tuple(sorted({*((token,) for token in banned), *banned_words})),
+            penalty_window=request.repeat_last_n if sampling.penalised else None,
         )
 
-    def _check_capabilities(self, request: Request, sampling: Sampling) -> None:
+    def _check_capabilities(self, request: Request, generation: Generation) -> None:
+        sampling = generation.sampling
         for param, capability, used in (
             ("model", "replies", True),
             ("logprobs", "logprobs", request.logprobs is not None),
@@ -230,10 +263,20 @@ class Model:
             ("min_p", "min_p", sampling.min_p),
             ("frequency_penalty", "penalties", sampling.frequency_penalty),
             ("presence_penalty", "penalties", sampling.presence_penalty),
+            ("repeat_last_n", "penalty_window", generation.penalty_window),
+            ("min_tokens", "min_tokens", generation.min_tokens),
+            ("allowed_token_ids", "token_filters", generation.allowed_tokens),
+            ("bad_words" if request.bad_words else "logit_bias", "token_filters", generation.banned_sequences),
             (held := grammar_need(request), "grammars", held and not opaque.schema_suffices(self.info, request)),
         ):
-            if used and (reason := self.info.capability(capability)) is not True:
-                raise RequestError(reason, param, "unsupported_parameter")
+            if used:
+                self._require(capability, param)
+
+    def _require(self, capability: str, param: str | None) -> None:
+        if (reason := self.info.capability(capability)) is not True:
+            if capability not in self.info.capabilities and capability != param:
+                reason += f" It is needed for {param}."
+            raise RequestError(reason, param, "unsupported_parameter")
 
     def _check_size(self, text: str, param: str) -> None:
         """Refuse a text that cannot fit, without spending seconds and gigabytes on tokenising it."""

@@ -40,6 +40,7 @@ def check_prompt(
     if (reason := info.capability("any_tokens")) is not True:
         text = vocabulary.tokenizer.decode([*tokens], skip_special_tokens=False)
         checked = not _plain(request, sampling) if request.messages else tokens in request.prompt
+        checked = checked or request.suffix is not None or request.add_special_tokens is not None
         if "\0" in text or (checked and vocabulary.encode(text) != tokens):
             raise RequestError(reason, "messages" if request.messages else "prompt", "unsupported_parameter")
 

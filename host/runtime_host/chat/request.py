@@ -1,5 +1,6 @@
 """The request that every protocol becomes, with the checks that need no model."""
 
+import re
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,12 +11,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, InstanceOf, JsonValue, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
-from pydantic_core import from_json
 
 from runtime_host.scheduler.priority import LEVELS, MOST_PRIORITY
 from runtime_host.spec import MOST_ALTERNATIVES, Encoding
 
-from .checked import Checked, RequestError
+from .checked import Checked, RequestError, parse_json
 from .constraints import Constraint, StructuralTags
 from .images import MOST_IMAGES, Image
 
@@ -24,12 +24,18 @@ MOST_MESSAGES = 10_000
 MOST_STOPS = 32
 MOST_TOOLS = 1024
 LONGEST_STOP = 256
+MAX_BAD_WORDS = 1024
+MAX_BIASED_TEXTS = 1024
+RANDOM_SEEDS = (-1, 2**32 - 1)
+"""vLLM and llama.cpp take these as a request for a fresh seed."""
 BILLING_HEADER = "x-anthropic-billing-header:"
 """Claude Code opens its system prompt with such a part. It changes every turn, and would defeat the prefix cache."""
 
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)] | Literal[False]
+"""False bans the token."""
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -69,7 +75,7 @@ class Function(Checked):
     def _as_templates_expect(cls, arguments: Any) -> Any:
         """Always a mapping. Arguments that are cut off, or are no object, are kept as one value."""
         with suppress(TypeError, ValueError):
-            arguments = from_json(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+            arguments = parse_json(arguments.strip().encode() or b"{}") if isinstance(arguments, str) else arguments
         return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
@@ -102,8 +108,14 @@ class Message(Checked):
             content = _joined([part for part in parts if role != "system" or not str(part).startswith(BILLING_HEADER)])
         if content is None and role == "assistant":
             content = fields.get("refusal") or ""
-        if fields.get("function_call"):
-            raise ValueError("function_call is not supported, so give the call in tool_calls")
+        if fields.get("audio"):
+            raise ValueError("audio is not supported")
+        if call := fields.get("function_call"):
+            if fields.get("tool_calls"):
+                raise ValueError("give either function_call or tool_calls, not both")
+            fields = {**fields, "tool_calls": [{"function": call}]}
+        if role == "function":
+            fields, content = {**fields, "role": "tool"}, "" if content is None else content
         if fields.get("tool_calls") and role != "assistant":
             raise ValueError("only an assistant's message may have tool_calls")
         if isinstance(reasoning := fields.get("reasoning"), str) and not fields.get("reasoning_content"):
@@ -130,6 +142,24 @@ def _part(part: object) -> str | Image:
         case {"type": str(kind)} if kind != "text":
             raise ValueError(f"content may be text or images, and not of type {kind[:40]!r}")
     raise ValueError('each part of the content should be {"type": "text", "text": "..."}')
+
+
+def _bias_table(given: Any) -> Any:
+    """From OpenAI's object, whose keys spell ids, or from llama.cpp's pairs. Any other string is a text."""
+    if isinstance(given, dict):
+        return {int(key) if re.fullmatch(r"-?[0-9]{1,20}", str(key)) else key: bias for key, bias in given.items()}
+    if not isinstance(given, list):
+        return given
+    if not all(isinstance(pair, list) and len(pair) == 2 and type(pair[0]) in (int, str) for pair in given):
+        raise ValueError("each item should be a pair of a token id or a text, and its bias")
+    if any(bias != table[key] for table in [dict(given)] for key, bias in given):
+        raise ValueError("it gives one token two different biases")
+    return dict(given)
+
+
+class ContextFile(Checked):
+    filename: str = "file"
+    text: str
 
 
 @dataclass(frozen=True)
@@ -164,6 +194,12 @@ class Request(Checked):
     add_generation_prompt: bool | None = None
     """Whether the prompt ends by opening the assistant's turn. None opens one unless the reply `continues`."""
     prompt: list[str | TokenIds] = Field([], max_length=MOST_CHOICES)
+    suffix: str | None = None
+    """If not None, the reply fills in the middle between each prompt and this."""
+    input_extra: list[ContextFile] = Field([], fail_fast=True)
+    """Other files, which a prompt with a `suffix` shows first."""
+    add_special_tokens: bool | None = None
+    """Whether the tokenizer adds its BOS to a text. By default it does for a prompt, and not for a chat."""
     echo: bool = False
     candidates: list[TokenIds] = Field([])
     """For each prompt, tokens whose logits its Writer gets as the alternatives of its one token. See `decisions`."""
@@ -174,11 +210,25 @@ class Request(Checked):
     constraint: Constraint | None = None
     reasoning_effort: str | None = Field(None, pattern=r"^[a-z_]{1,32}$")
     """The level "none" switches thinking off. Any other switches it on, and reaches the template."""
+    thinking_token_budget: int | None = Field(None, ge=0)
+    """The most tokens between a thought's markers. Once they are spent, the thought is closed."""
+    reasoning_budget_message: str = Field("", max_length=1024)
+    """Ends a thought whose budget is spent."""
+    include_reasoning: bool = True
 
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     max_tokens: int | None = Field(None, ge=0)
     stop: list[Annotated[str, Field(max_length=LONGEST_STOP)]] = Field([], max_length=MOST_STOPS, fail_fast=True)
+    stop_token_ids: TokenIds = Field([])
+    min_tokens: int = Field(0, ge=0)
+    """No end token, stop token or stop string ends a reply within so many tokens."""
     ignore_eos: bool = False
+    n_indent: int = Field(0, ge=0)
+    """The reply ends at a new line that is indented by less."""
+    t_max_predict_ms: int = Field(0, ge=0, le=10**12)
+    """Unless 0, the reply ends at the first line break that comes so long after its first token."""
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     logprobs: Alternatives | None = None
     """If not None, report each token's logprob and this many of the likeliest tokens."""
     cache_salt: str = Field("", max_length=1024)
@@ -200,9 +250,25 @@ class Request(Checked):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
-    logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, fail_fast=True
+    repeat_last_n: int | None = Field(None, ge=0)
+    """The penalties count only so many of the latest tokens."""
+    logit_bias: Annotated[
+        dict[int | str, Bias],
+        Field(fail_fast=True),
+        BeforeValidator(_bias_table, json_schema_input_type=dict[str, Bias] | list[tuple[int | str, Bias]]),
+    ] = Field({})
+    """By token id, or by a text for each of its tokens."""
+    bad_words: list[Annotated[str, Field(pattern=r"\S", max_length=LONGEST_STOP)]] = Field(
+        [], max_length=MAX_BAD_WORDS, fail_fast=True
     )
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_random_seed(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and type(fields.get("seed")) is int and fields["seed"] in RANDOM_SEEDS:
+            return {name: value for name, value in fields.items() if name != "seed"}
+        return fields
 
     @model_validator(mode="before")
     @classmethod
@@ -265,6 +331,27 @@ class Request(Checked):
             raise RequestError(f"A request may have at most {MOST_IMAGES} images.", "messages")
         if len(self.prompt) * self.n > MOST_CHOICES:
             raise RequestError(f"The number of prompts times n may be at most {MOST_CHOICES}.", "n")
+        texts = [key for key in self.logit_bias if isinstance(key, str)]
+        if len(texts) > MAX_BIASED_TEXTS or any(len(text) > LONGEST_STOP for text in texts):
+            message = f"logit_bias may have at most {MAX_BIASED_TEXTS} texts, of {LONGEST_STOP} characters each."
+            raise RequestError(message, "logit_bias")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens may be at most max_tokens, which is {self.max_tokens}.", "min_tokens")
+        return self
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.allowed_token_ids and (self.constraint or (self.tools and self.tool_choice != "none")):
+            message = "allowed_token_ids cannot be combined with tools or a response format."
+            raise RequestError(message, "allowed_token_ids")
+        if self.prompt and self.thinking_token_budget is not None:
+            message = "A completion takes no thinking_token_budget. Send messages instead."
+            raise RequestError(message, "thinking_token_budget")
+        if self.suffix is None:
+            if self.input_extra:
+                raise RequestError("input_extra needs a suffix.", "input_extra")
+        elif self.messages or self.echo or not all(isinstance(prompt, str) for prompt in self.prompt):
+            raise RequestError("A suffix needs a completion whose prompt is text, and is not echoed.", "suffix")
         return self
 
     @model_validator(mode="after")

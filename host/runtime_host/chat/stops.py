@@ -1,4 +1,4 @@
-"""Stop strings, matched on text as it arrives."""
+"""Stop strings and the stop at an indentation, matched on text as it arrives."""
 
 from collections.abc import Sequence
 
@@ -23,3 +23,24 @@ class Stops:
                 self.held = text[start:]
                 return text[:start], None
         return text, None
+
+
+class IndentStop:
+    """Ends a reply at the first line, after its first, that is indented by fewer than `columns` spaces or tabs."""
+
+    def __init__(self, columns: int) -> None:
+        self._columns = columns
+        self._indent: int | None = None
+        """That of the current line, until its first other character."""
+
+    def find(self, text: str) -> int | None:
+        """Where the reply ends in its next `text`, if it does."""
+        for at, letter in enumerate(text):
+            if self._indent is not None:
+                if letter in " \t":
+                    self._indent += 1
+                    continue
+                if self._indent < self._columns:
+                    return at
+            self._indent = 0 if letter == "\n" else None
+        return None

@@ -53,6 +53,10 @@ class Stream:
                 usage.cached_tokens += self._cached.get(job_id, 0)
         return usage
 
+    def cached(self, index: int) -> int:
+        """How many tokens of a choice's prompt came from the cache."""
+        return self._cached.get([*self._writers][index], 0)
+
     def __aiter__(self) -> Self:
         return self
 
@@ -78,7 +82,9 @@ class Stream:
         self._news.set()
 
     def cut(self, lengths: Mapping[int, int]) -> None:
-        """Cancel these choices at exactly so many tokens. Call it before any has come."""
+        """Cancel these choices at exactly so many tokens, and end none by the clock. Call it before any has come."""
+        for writer in self.writers:
+            writer.time_limit = 0
         self._cuts = {job_id: lengths[index] for index, job_id in enumerate(self._writers) if index in lengths}
         if self._cuts:
             self.failure, self.status = Unavailable(CANCELLED), "cancelled"

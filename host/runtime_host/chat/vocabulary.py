@@ -72,8 +72,28 @@ class Vocabulary:
         """No token stands for more characters than this."""
         return max(map(len, self.tokenizer.get_vocab()))
 
+    @cached_property
+    def start_tokens(self) -> list[int]:
+        """Those that the tokenizer puts before a text, such as a BOS."""
+        tokens = self.encode("a", add_special_tokens=True)
+        return tokens[: tokens.index(self._anchor[0])]
+
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return list(encode(self.tokenizer, text, add_special_tokens).ids)
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """As in the middle of a text, without the space that SentencePiece puts before a whole one."""
+        for lead in ("", "\x01"):  # No vocabulary merges this control character with what follows it.
+            tokens = self.encode(lead + text)[len(self.encode(lead)) :]
+            if b"".join(map(self.piece, tokens)) == text.encode():
+                return tokens
+        return self.encode(text)
+
+    def all_texts(self) -> list[str]:
+        """Each token's text by id, as in the middle of a text. A special token has none."""
+        head = len(self.tokenizer.decode(self._anchor))
+        pairs = [[*self._anchor, token] for token in range(self.tokenizer.get_vocab_size())]
+        return [text[head:] for text in self.tokenizer.decode_batch(pairs)]
 
     def _piece(self, token: int, first: bool = False) -> bytes:
         """A token's bytes. SentencePiece drops the space from a text's `first` token, so the rest follow an anchor."""

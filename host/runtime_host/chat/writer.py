@@ -1,6 +1,8 @@
 """Turn one job's tokens into one choice's reasoning, text and calls."""
 
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from runtime_host.serving import Token
@@ -10,7 +12,7 @@ from .draft import Draft
 from .events import Choice, Logprob
 from .formats.layout import Layout
 from .formats.parser import Parser
-from .stops import Stops
+from .stops import IndentStop, Stops
 from .vocabulary import Detokenizer, Vocabulary
 
 LEAD_IN = 8
@@ -30,6 +32,19 @@ class Prompt(NamedTuple):
     tiles: Sequence[tuple[int, Media]] = ()
 
 
+class Output(NamedTuple):
+    """The fields of a Request that decide what is shown of a reply's tokens."""
+
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    include_reasoning: bool = True
+    n_indent: int = 0
+    t_max_predict_ms: int = 0
+
+
+DEFAULT_OUTPUT = Output()
+
+
 class Writer:
     def __init__(
         self,
@@ -39,6 +54,7 @@ class Writer:
         stops: Sequence[str],
         vocabulary: Vocabulary,
         layout: Layout | None = None,
+        output: Output = DEFAULT_OUTPUT,
     ) -> None:
         self.prompt, self.generation = prompt, generation
         self.drawn: list[Token] = []
@@ -46,6 +62,12 @@ class Writer:
         self.scores: list[Token] = []
         self.reasoning_tokens = 0
         self.finish_reason: str | None = None
+        self.time_limit = output.t_max_predict_ms / 1000
+        self.timed_out = False
+        """The clock ended it, so a replay must be told where to stop."""
+        self._deadline: float | None = None
+        self._output = output
+        self._indent_stop = IndentStop(output.n_indent) if output.n_indent else None
         self._vocabulary, self._piece = vocabulary, vocabulary.piece
         self._index, self._draft = index, Draft(index)
         self._plain: list[str] = []
@@ -61,7 +83,7 @@ class Writer:
         self._stops = Stops(list(self._stop_strings))
         self._stop_sequence: str | None = None
         self._length = len(prompt.echo)
-        self._detokenizer = Detokenizer(vocabulary)
+        self._detokenizer = Detokenizer(vocabulary, show_special=not output.skip_special_tokens)
         for token in prompt.tokens[-LEAD_IN:] if prompt.continued else ():
             self._detokenizer.add(token)
         if prompt.echo:
@@ -88,6 +110,8 @@ class Writer:
 
     def write(self, tokens: Sequence[Token], finish: str | None) -> None:
         """Tokens are taken one at a time, so that nothing depends on how ticks grouped them."""
+        if self.time_limit and tokens and self._deadline is None:
+            self._deadline = time.monotonic() + self.time_limit
         for drawn in tokens:
             token = drawn[0]
             self.drawn.append(drawn)
@@ -95,7 +119,8 @@ class Writer:
                 self._report(drawn, self._length)
             if token in self.generation.stop_tokens:
                 self._stop_sequence = self._stop_strings.get(self._vocabulary.special.get(token, "")) or None
-                continue
+                if not self._output.include_stop_str_in_output:
+                    continue
             if self._parser:
                 self._parse(token, self._parser)
             else:
@@ -112,6 +137,8 @@ class Writer:
         choices = self._draft.take(merged) if self._parser else [Choice(self._index, "".join(self._plain))]
         self._taken += self._plain
         self._plain.clear()
+        for choice in () if self._output.include_reasoning else choices:
+            choice.reasoning = ""
         last = choices[-1]
         last.logprobs, self._logprobs = self._logprobs, []
         last.finish_reason, last.stop_sequence = self.finish_reason, self._stop_sequence
@@ -119,7 +146,8 @@ class Writer:
 
     def whole(self) -> Choice:
         """All its reasoning, text and calls so far, taken or not."""
-        return self._draft.whole() if self._parser else Choice(self._index, "".join(self._taken + self._plain))
+        choice = self._draft.whole() if self._parser else Choice(self._index, "".join(self._taken + self._plain))
+        return choice if self._output.include_reasoning else replace(choice, reasoning="")
 
     def _parse(self, token: int, parser: Parser) -> None:
         was_thinking, mark = parser.thinking, self._marks.get(token)
@@ -128,12 +156,19 @@ class Writer:
 
     def _show(self, text: str) -> None:
         self._length += len(text)
-        shown, stop = self._stops.add(text)
-        if stop:
+        if len(self.drawn) <= self.generation.min_tokens:
+            shown, stop = text, None
+        else:
+            shown, stop = self._stops.add(text)
+        if self._indent_stop and (end := self._indent_stop.find(shown)) is not None:
+            self._end(Finish.LENGTH.value, shown[:end])
+        elif stop:
             self._stop_sequence = self._stop_strings[stop]
-            self._end(Finish.STOP.value, shown)
+            self._end(Finish.STOP.value, shown + stop if self._output.include_stop_str_in_output else shown)
         elif shown:
             self._add(shown)
+            if self._deadline and "\n" in shown and time.monotonic() > self._deadline:
+                self.finish_reason, self.timed_out = Finish.LENGTH.value, True
 
     def _end(self, finish: str, last_text: str) -> None:
         if last_text:

@@ -75,7 +75,7 @@ class Sources(Part):
 
 class Choice(Part):
     finishReason: Literal["stop", "length", "tool_calls"] | None
-    """Null if the reply was cancelled or failed before this choice had ended."""
+    """Null if the reply was cancelled, failed or ran out of time before this choice had ended."""
     tokens: Count
     tokensHash: Sha256
     logprobsHash: Sha256 | None
@@ -88,7 +88,15 @@ class Receipt(Document):
     schemaVersion: Literal["runtime-host.receipt.v1"]
     id: Text
     """The reply's."""
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/decisions"]
+    endpoint: Literal[
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/responses",
+        "/v1/messages",
+        "/v1/decisions",
+        "/completion",
+        "/infill",
+    ]
     status: Literal["completed", "cancelled", "failed"]
     renderedAt: Moment
     """What the chat template took for the present, in the server's time zone, unless a lock pins that."""

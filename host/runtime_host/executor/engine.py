@@ -86,7 +86,7 @@ class Executor(Keeper):
             state = None if admit.seed is None else self._leases.pop(admit.seed).state
             state = state or State(self._spaces, Scope(admit.generation.namespace, "lossless"))
             grammar = None if admit.generation.grammar is None else self._grammars[admit.generation.grammar]
-            self._lanes[admit.lane] = Lane(admit, state, grammar, image_token)
+            self._lanes[admit.lane] = Lane(admit, state, grammar, self._info.vocabulary, image_token)
         emits = {lane: Emit(lane) for lane, *_ in (*plan.decodes, *plan.prefills)}
         prefills = [(self._lanes[prefill.lane], prefill.rows) for prefill in plan.prefills]
         done, steps = 0, max((decode.steps for decode in plan.decodes), default=1)

@@ -9,6 +9,7 @@ from runtime_host.spec import LEAST_STAND_IN, Admit, Draw, Drawn, Emit, Finish, 
 
 from .grammars import Grammar
 from .guide import Guide
+from .masks import TokenMasker, needs_masker
 from .state import State
 
 
@@ -26,7 +27,9 @@ class Lease:
 
 
 class Lane:
-    def __init__(self, admit: Admit, state: State, grammar: Grammar | None, image_token: int | None = None) -> None:
+    def __init__(
+        self, admit: Admit, state: State, grammar: Grammar | None, vocabulary: int, image_token: int | None = None
+    ) -> None:
         self.id = admit.lane
         self.generation = admit.generation
         self.state = state
@@ -41,7 +44,9 @@ class Lane:
         """The most tokens that it may come to have."""
         self.finished = False
         self.strategy = admit.strategy
-        self.guide = Guide(grammar, self.generation, self.tokens[self.reply_start :]) if grammar else None
+        reply = self.tokens[self.reply_start :]
+        self.guide = Guide(grammar, self.generation, reply) if grammar else None
+        self.masker = TokenMasker(self.generation, vocabulary, reply) if needs_masker(self.generation) else None
         self.spelling = ""
         """Prompt lookup's copy of the tokens."""
         self._score_from = admit.score_from or self.reply_start
@@ -59,7 +64,10 @@ class Lane:
         self._remember(len(self.tokens), drafts)
         at, sampling = len(self.tokens) + len(drafts), self.generation.sampling
         key, mask = noise_key(self._stream, at), self.guide.mask_after(drafts) if self.guide else None
-        return Draw(sampling, key, self._history[:at], self.reply_start, alternatives, None, mask)
+        if self.masker:
+            mask = self.masker.mask_after(drafts, mask)
+        first = max(at - window, 0) if (window := self.generation.penalty_window) else 0
+        return Draw(sampling, key, self._history[first:at], max(self.reply_start - first, 0), alternatives, None, mask)
 
     def forced_after(self, drafts: Sequence[int], most: int) -> list[int]:
         """The tokens that its grammar forces next, as further drafts, up to `most` drafts in all."""
@@ -103,6 +111,8 @@ class Lane:
             emit.accepted += result.token == draft
             if self.guide:
                 self.guide.accept(result.token)
+            if self.masker:
+                self.masker.accept(result.token)
             if result.token in self.generation.stop_tokens or (self.guide and self.guide.complete):
                 emit.finish = Finish.STOP
             if emit.finish or result.token != draft:

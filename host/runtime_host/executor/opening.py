@@ -35,6 +35,7 @@ from .transcriber import open_transcriber
 FEATURES = (
     *("seeds", "state", "variants", "strategies", "grammars"),
     *("logprobs", "prompt_logprobs", "logit_bias", "penalties"),
+    *("penalty_window", "min_tokens", "token_filters", "thinking_budget"),
 )
 BLIND = "This model reads only text here. For images, use a SmolVLM or Idefics3 model."
 

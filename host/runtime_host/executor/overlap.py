@@ -16,7 +16,8 @@ def steps_ahead(lanes: Sequence[Lane]) -> int:
     """How many steps' draws can be described now. Masks and penalties need the tokens before them."""
     if any(lane.guide or lane.generation.sampling.penalised for lane in lanes):
         return 1
-    return min(lane.end - len(lane.tokens) for lane in lanes)
+    steps = [lane.end - len(lane.tokens) for lane in lanes]
+    return min(steps + [max(lane.masker.unmasked_steps, 1) for lane in lanes if lane.masker])
 
 
 def run_ahead(

@@ -7,7 +7,18 @@ from contextlib import suppress
 from dataclasses import replace
 
 from runtime_host.routing import certify
-from runtime_host.spec import Admit, Decode, Finish, GrammarError, LoadError, Prefill, Refusal, Sampling, Strategy
+from runtime_host.spec import (
+    Admit,
+    Decode,
+    Finish,
+    GrammarError,
+    LoadError,
+    Prefill,
+    Refusal,
+    Sampling,
+    Strategy,
+    ThinkingBudget,
+)
 
 from .rules import Breach, Inapplicable, Topic, expect, expect_equal, refused
 from .subject import NEAR, Driver, Subject, tokens_of
@@ -71,6 +82,44 @@ def penalties(subject: Subject) -> None:
         generation = subject.greedy(max_tokens=5, sampling=Sampling(presence_penalty=penalty, temperature=0))
         tokens = tokens_of(driver.reply(prompt, replace(generation, stop_tokens=frozenset())))
         expect(len(set(tokens)) == distinct, f"with a penalty of {penalty}, the reply is {tokens}")
+
+
+@SAMPLING.rule("Generation", "min_tokens")
+def min_tokens(subject: Subject) -> None:
+    """A stop token that would come at once is held back."""
+    driver, prompt = subject.open(), subject.prompt()[:9]
+    [first] = tokens_of(driver.reply(prompt, subject.greedy(max_tokens=1)))
+    generation = replace(subject.greedy(max_tokens=3), stop_tokens=frozenset({first}), min_tokens=3)
+    tokens = tokens_of(driver.reply(prompt, generation))
+    expect(len(tokens) == 3 and first not in tokens, f"with the stop token {first}, the reply is {tokens}")
+
+
+@SAMPLING.rule("Generation", "token_filters")
+def token_filters(subject: Subject) -> None:
+    """Only allowed tokens are drawn, and none completes a banned sequence."""
+    driver, prompt = subject.open(), subject.prompt()[:9]
+    generation = replace(subject.greedy(max_tokens=4), stop_tokens=frozenset(), allowed_tokens=(5, 6, 7))
+    tokens = tokens_of(driver.reply(prompt, replace(generation, banned_sequences=((7,), (5, 5), (6, 6)))))
+    expect(tokens in ([5, 6, 5, 6], [6, 5, 6, 5]), f"where 5 and 6 must take turns, the reply is {tokens}")
+
+
+@SAMPLING.rule("ThinkingBudget", "thinking_budget")
+def thinking_budget(subject: Subject) -> None:
+    """A thought that the prompt opened is closed when its budget is spent."""
+    driver, prompt = subject.open(), subject.prompt()[:9]
+    plain = replace(subject.greedy(max_tokens=4), stop_tokens=frozenset())
+    budget = ThinkingBudget(2, (5, 6), "", ("</think>",), ())
+    expected = [*tokens_of(driver.reply(prompt, plain))[:2], 5, 6]
+    expect_equal(tokens_of(driver.reply(prompt, replace(plain, thinking_budget=budget))), expected, "the reply")
+
+
+@SAMPLING.rule("Generation", "penalty_window", "penalties")
+def penalty_window(subject: Subject) -> None:
+    """A token that has left the window is no longer penalised."""
+    driver, prompt = subject.open(), subject.prompt()[:9]
+    sampling = Sampling(((5, 100.0), (6, 50.0)), presence_penalty=100, temperature=0)
+    generation = replace(subject.greedy(max_tokens=4, sampling=sampling), stop_tokens=frozenset(), penalty_window=1)
+    expect_equal(tokens_of(driver.reply(prompt, generation)), [5, 6, 5, 6], "the reply")
 
 
 @EXACTNESS.rule("Device.exact")

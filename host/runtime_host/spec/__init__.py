@@ -32,7 +32,19 @@ from .ops import (
     columns,
     repeat,
 )
-from .plan import LONGEST_NUMBER, Admit, Decode, Emit, Finish, Generation, Prefill, Retire, TickEvents, TickPlan
+from .plan import (
+    LONGEST_NUMBER,
+    Admit,
+    Decode,
+    Emit,
+    Finish,
+    Generation,
+    Prefill,
+    Retire,
+    ThinkingBudget,
+    TickEvents,
+    TickPlan,
+)
 from .recurrent import CausalConv, GatedDelta
 from .rules import check_plan
 from .sampling import (
@@ -182,6 +194,7 @@ __all__ = [
     "Strategy",
     "Take",
     "Target",
+    "ThinkingBudget",
     "TickEvents",
     "TickPlan",
     "Tile",

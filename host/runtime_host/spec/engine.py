@@ -30,7 +30,8 @@ class EngineInfo:
     arithmetic_id: str
     capabilities: Mapping[str, Capability]
     """Of "exact", "seeds", "state", "variants", "strategies", "grammars", "logprobs", "prompt_logprobs",
-    "logit_bias", "penalties", "images" and "schemas", which it lacks unless it says so, and of those in PRESUMED."""
+    "logit_bias", "penalties", "penalty_window", "min_tokens", "token_filters", "thinking_budget", "images" and
+    "schemas", which it lacks unless it says so, and of those in PRESUMED."""
     vocabulary: int
     context: int
     """The most tokens in one lane, prompt and reply together. One lane of this length always fits the pages."""

@@ -15,6 +15,23 @@ LONGEST_NUMBER = 32
 
 
 @dataclass(frozen=True)
+class ThinkingBudget:
+    """Once a thought has run to `tokens` tokens after its `start`, the next tokens are `closing`.
+
+    A grammar comes first: the closing waits until the grammar allows it, as it does after a whole character.
+    """
+
+    tokens: int
+    closing: tuple[int, ...]
+    start: str
+    """The text that opens a thought at the start of a reply, after any white space. Empty if the prompt opened it."""
+    ends: tuple[str, ...]
+    """Any of these texts ends the thought, and the budget with it."""
+    pieces: tuple[tuple[int, str], ...]
+    """(token, text) pairs, for the tokens that are white space or can be part of `start` or an end."""
+
+
+@dataclass(frozen=True)
 class Generation:
     """All that decides a reply, besides the model and the prompt."""
 
@@ -39,6 +56,26 @@ class Generation:
     steering: Steering | None = None
     probe: Probe | None = None
     """It needs a `max_tokens` of 1."""
+    min_tokens: int = 0
+    """None of the first so many tokens is in `stop_tokens`, unless no other token can be drawn."""
+    allowed_tokens: tuple[int, ...] | None = None
+    """If not None, only these are drawn, unless a grammar allows none of them."""
+    banned_sequences: tuple[tuple[int, ...], ...] = ()
+    """The last token of each is not drawn where the reply ends with the others, unless no other token can be."""
+    thinking_budget: ThinkingBudget | None = None
+    penalty_window: int | None = None
+    """If not None, the penalties count only so many of the latest tokens. It is 1 or more."""
+
+    @property
+    def needs(self) -> list[str]:
+        """The capabilities that it needs for its last five fields."""
+        used = {
+            "min_tokens": self.min_tokens,
+            "token_filters": self.allowed_tokens is not None or self.banned_sequences,
+            "thinking_budget": self.thinking_budget,
+            "penalty_window": self.penalty_window is not None,
+        }
+        return [capability for capability, value in used.items() if value]
 
 
 class Admit(NamedTuple):

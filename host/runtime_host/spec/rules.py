@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container, Mapping, Sequence
+from itertools import chain
 from typing import Protocol
 
 from .engine import EngineInfo
@@ -64,6 +65,9 @@ def check_plan(
         varied = admit.generation.adapter is not None or admit.generation.steering or admit.generation.probe
         if varied and (reason := info.capability("variants")) is not True:
             raise PlanRefused(Refusal.ILLEGAL_COMBINATION, reason)
+        for capability in admit.generation.needs:
+            if (reason := info.capability(capability)) is not True:
+                raise PlanRefused(Refusal.ILLEGAL_COMBINATION, reason)
         start = 0 if admit.seed is None else _check_seed(admit, unused.pop(admit.seed, None))
         admitted[admit.lane] = start, len(admit.tokens)
     for tag, position, rows, _ in plan.prefills:
@@ -110,6 +114,10 @@ def _check_admit(admit: Admit, info: EngineInfo) -> None:
     sees = info.capability("images") is True
     ids = [token for token in admit.tokens if token < LEAST_STAND_IN] if sees else [*admit.tokens]
     ids += (token for token, _ in generation.sampling.logit_bias)
+    budget = generation.thinking_budget
+    token_lists = [*generation.banned_sequences, *([budget.closing] if budget else [])]
+    token_lists += [] if generation.allowed_tokens is None else [generation.allowed_tokens]
+    ids += chain.from_iterable(token_lists)
     rules = {
         "a prompt": prompt > 0,
         "a reply shorter than max_tokens": 0 <= admit.generated < max(generation.max_tokens, 1),
@@ -120,6 +128,9 @@ def _check_admit(admit: Admit, info: EngineInfo) -> None:
         f"at most {MOST_ALTERNATIVES} alternatives": 0 <= (generation.alternatives or 0) <= MOST_ALTERNATIVES,
         "scores from a position after 0": admit.score_from is None or admit.score_from > 0,
         "a known cache_precision": generation.cache_precision in ENCODINGS,
+        "a token in each list of allowed, banned or closing tokens": all(token_lists),
+        "a text that ends its thought": not budget or bool(budget.ends),
+        "a penalty_window of 1 or more": generation.penalty_window is None or generation.penalty_window > 0,
         "sampling settings within their ranges": _in_range(generation.sampling),
     }
     for need, met in rules.items():

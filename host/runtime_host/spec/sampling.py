@@ -68,7 +68,7 @@ class Draw(NamedTuple):
     sampling: Sampling
     key: int
     history: Ints
-    """Every token before this one. It is empty unless `sampling.penalised`."""
+    """The tokens before this one, within any `Generation.penalty_window`. It is empty unless `sampling.penalised`."""
     reply_start: int
     """Where the reply begins in `history`."""
     alternatives: int | None = None

@@ -2,14 +2,14 @@ import pytest
 from tokenizers import Tokenizer
 
 from support.agents import save_agent_model
-from support.scripted import journal, script
+from support.scripted import NEWER_CAPABILITIES, journal, script
 from support.servers import serving
 from support.text_models import spell
 
 
 @pytest.fixture(scope="package")
 def folder(tmp_path_factory):
-    return save_agent_model(tmp_path_factory.mktemp("agent"))
+    return save_agent_model(tmp_path_factory.mktemp("agent"), capabilities=NEWER_CAPABILITIES)
 
 
 @pytest.fixture(scope="package")

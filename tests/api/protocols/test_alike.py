@@ -73,7 +73,7 @@ def test_a_conversation_and_its_settings_reach_the_engine_as_they_do_from_chat(a
 
 
 @in_both
-@pytest.mark.parametrize("fields", [{"n": 2}, {"min_tokens": 5}, {"guided_regex": "a"}])
+@pytest.mark.parametrize("fields", [{"n": 2}, {"logprobs": True}, {"guided_regex": "a"}])
 def test_options_from_other_routes_are_refused_by_name(server, path, fields):
     status, reply = server.call(path, CONVERSATION[path] | fields)
     assert status == 400

@@ -151,8 +151,8 @@ def test_fields_that_change_nothing_are_accepted(server):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"messages": user([{"type": "document", "source": {}}])}, "messages[0].content[0].type"),
-        ({"messages": [*user("hi"), USE, *result([{"type": "document"}])]}, "messages[2].content[0].content[0].type"),
+        ({"messages": user([{"type": "document", "source": {"type": "url"}}])}, "content[0].source.type"),
+        ({"messages": [*user("hi"), USE, *result([{"type": "audio"}])]}, "messages[2].content[0].content[0].type"),
         ({"messages": user(None)}, "messages[0].content"),
         ({"system": [{"type": "text"}]}, "system[0].text"),
         ({"stop_sequences": [1]}, "stop_sequences[0]"),
