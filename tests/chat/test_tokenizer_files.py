@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from runtime_host.chat.defaults import read_model_text
 from runtime_host.chat.gguf_text import SPLITTINGS
-from runtime_host.spec import Artifact, LoadError
+from runtime_host.spec import Artifact, LoadError, Sampling
 from support.text_models import TEMPLATE, save_text_model, user
 from support.tiny_models import edit_config
 
@@ -79,10 +79,16 @@ def test_each_text_file_may_have_a_byte_order_mark_and_crlf(tmp_path, encoding):
         assert read_model_text(Artifact(folder))[1:] == read_model_text(Artifact(clean))[1:]
 
 
-def test_an_error_in_a_file_with_a_mark_names_the_real_folder(tmp_path):
-    (save_text_model(tmp_path) / "tokenizer_config.json").write_text("{", "utf-8-sig")
-    with pytest.raises(LoadError, match=str(tmp_path)):
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"])
+def test_a_damaged_file_is_named_with_the_place(tmp_path, name):
+    (save_text_model(tmp_path) / name).write_text('{"a": 1,\n}', "utf-8-sig")
+    with pytest.raises(LoadError, match=f"{tmp_path / name}: .* line 2 column 1"):
         read_model_text(Artifact(tmp_path))
+
+
+def test_a_generation_config_may_spell_its_numbers_loosely(tmp_path):
+    save_text_model(tmp_path, generation={"top_k": 20.0, "temperature": "0.6", "suppress_tokens": [-1, 9]})
+    assert read_model_text(Artifact(tmp_path)).sampling == Sampling(((9, -100),), temperature=0.6, top_k=20)
 
 
 @pytest.mark.parametrize("tools", [None, [{"type": "function", "function": {"name": "f"}}]])

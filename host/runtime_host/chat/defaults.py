@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field
 
 from runtime_host.serving import Worker
 from runtime_host.spec import GRAPH_CLASSES, Artifact, LoadError, Sampling
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 class _Mode(Checked):
     do_sample: bool = True
-    suppress_tokens: list[NonNegativeInt] = Field([])
+    suppress_tokens: list[int] = Field([])
 
 
 class ModelText(NamedTuple):
@@ -99,11 +99,11 @@ def _sampling_config(config: dict[str, Any], file: Path) -> dict[str, Any]:
     try:
         mode = _Mode.parse(config)
         given = {name: config.get(name) for name in SAMPLING_FIELDS} | ({} if mode.do_sample else {"temperature": 0.0})
-        fields = sampling_fields(Request.parse(given))
+        fields = sampling_fields(Request.parse(given, strict=False))
     except RequestError as error:
         raise LoadError(f"{file}: {error}") from error
-    if mode.suppress_tokens:
-        fields["logit_bias"] = tuple((token, SUPPRESSED_BIAS) for token in sorted(set(mode.suppress_tokens)))
+    if suppressed := sorted({token for token in mode.suppress_tokens if token >= 0}):
+        fields["logit_bias"] = tuple((token, SUPPRESSED_BIAS) for token in suppressed)
     return fields
 
 

@@ -30,8 +30,14 @@ OTHER_FAMILY_TOKENS = ("<|begin_of_text|>", "<|endoftext|>")
 
 def read_tokenizer(folder: Path) -> Any:
     """transformers' tokenizer, with one chat template or none."""
-    with _in_utf8(folder) as readable:
-        tokenizer = load_tokenizer(readable)
+    try:
+        with _in_utf8(folder) as readable:
+            tokenizer = load_tokenizer(readable)
+    except LoadError:
+        for file in _text_files(folder):  # transformers does not say which file is damaged, or where.
+            if file.suffix == ".json":
+                read_config(file)
+        raise
     if _needs_mistral_regex(read_config(folder / "config.json"), tokenizer):
         from .gguf_text import SPLITTINGS
 
@@ -76,11 +82,15 @@ def temporary_folder(files: Mapping[str, bytes], origin: Path) -> Iterator[Path]
             raise LoadError(str(error).replace(folder, str(origin))) from error
 
 
+def _text_files(folder: Path) -> list[Path]:
+    return [file for pattern in TEXT_FILES for file in folder.glob(pattern)]
+
+
 @contextmanager
 def _in_utf8(folder: Path) -> Iterator[Path]:
     """transformers refuses a JSON file that has a byte order mark, and puts a template's mark into every prompt."""
     recoded = {}
-    for file in (file for pattern in TEXT_FILES for file in folder.glob(pattern)):
+    for file in _text_files(folder):
         try:
             with file.open("rb") as stream:
                 if (encoding := json.detect_encoding(stream.read(4))) != "utf-8":
