@@ -107,6 +107,14 @@ def test_the_tail_is_cut_unless_the_model_or_the_user_says_how(tmp_path, model, 
     assert tuple(map(entry["sampling"].get, ["temperature", "top_k", "top_p", "min_p"])) == expected
 
 
+def test_a_seed_of_minus_one_is_fresh_each_time(tmp_path):
+    folder = chat_model(tmp_path, "llama", dtype="float32")
+    flags = "--backend", "reference", "--max-tokens", 16, "--temperature", 2, "--seed", -1
+    (folder / "chat_template.jinja").write_text(JOINED)
+    first, second = (command("run", folder, "hi", *flags) for _ in range(2))
+    assert first.returncode == second.returncode == 0 and first.stdout != second.stdout
+
+
 UNIQUE = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 3, "maxItems": 3, "uniqueItems": True}
 NEGATED = {"type": "string", "maxLength": 2, "not": {"pattern": "^[^7]*$"}}
 

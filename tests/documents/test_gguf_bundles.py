@@ -31,7 +31,8 @@ def test_an_eliza_bundle_is_served_with_what_can_run(model, tmp_path):
     with serving(manifest) as server:
         assert "drafts draft_model" in server.log and "drafter are served: voice (voice.gguf), asr" in server.log
         reply = server.client.chat.completions.create(model=str(manifest), messages=user("Hi"), seed=1, max_tokens=8)
-    done = command("run", save_eliza(tmp_path / "odd", text=content), "Hi", "--seed", 1, "--max-tokens", 8)
+    as_over_http = "--temperature", 1, "--top-k", 0, "--top-p", 1, "--min-p", 0, "--seed", 1, "--max-tokens", 8
+    done = command("run", save_eliza(tmp_path / "odd", text=content), "Hi", *as_over_http)
     assert done.returncode == 0 and "drafter is not loaded" in done.stderr and "is not a GGUF file" in done.stderr
     assert done.stdout.split() == reply.choices[0].message.content.split()
 
