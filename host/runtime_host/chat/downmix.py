@@ -39,7 +39,8 @@ def downmix(window: Floats, names: Sequence[str], floor: float) -> Samples:
 
 
 def _peak(samples: Floats) -> float:
-    return float(np.quantile(abs(samples), PEAK_QUANTILE))
+    """One sample in seven estimates it well enough, and is much quicker to sort."""
+    return float(np.quantile(abs(samples[..., ::7]), PEAK_QUANTILE))
 
 
 def _mixed(channels: Floats, names: Sequence[str]) -> Floats:
