@@ -11,7 +11,7 @@ from .lark import ANY, GAP, Lark, either, without
 from .shapes import CONTAINERS, Shape, TooComplex, alternatives
 from .value_rules import JsonValues, PythonValues, QuotedValues, any_of
 
-CALL_ID = "/[a-zA-Z0-9]{9}/"
+CALL_ID, BRACKET = "/[a-zA-Z0-9]{9}/", r"/\s*[\[{]/"
 
 
 def argument_rule(lark: Lark, calls: Calls, tool: Tool, schema: Schema) -> str:
@@ -89,36 +89,27 @@ class _TaggedArguments(_Arguments):
         lark, tags = self.lark, self._tags
         strings, others = self.bare_values(schemas, tags.before_string == tags.before_json)
         options = [
-            f"{lark.loosely(tags.before_string)} {lark.through(tags.after_value, self.before(tags.after_value, each))}"
-            for each in strings
+            f"{lark.loosely(tags.before_string)} {lark.through(tags.after_value, self.before(tags.after_value, *each))}"
+            for each in strings.items()
         ]
         if others:
             options.append(f"{lark.loosely(tags.before_json)} {others} {lark.text(tags.after_value)}")
         return lark.rule(f"{either(options)} {lark.gap}") if options else None
 
-    def bare_values(self, schemas: Sequence[object], ambiguous: bool) -> tuple[list[str], str | None]:
-        """Terminals for the strings, and a rule for the other values.
+    def bare_values(self, schemas: Sequence[object], ambiguous: bool) -> tuple[dict[str, Shape], str | None]:
+        """A terminal for each shape of string, and a rule for the other values.
 
         If `ambiguous`, the text alone tells them apart, and the parser takes it for another value where it spells one.
         """
         shapes = alternatives(schemas, self.root)
         strings = {self.letters(shape): shape for shape in self.strings(shapes)}
-        if not ambiguous:
-            return list(strings), any_of([self.words(shapes), self._json.containers(shapes)])
-        if self.strict and any(map(_limits_containers, shapes)):
+        if ambiguous and self.strict and any(map(_limits_containers, shapes)):
             # The parser cannot check an array or an object, so no string may look like one.
-            unlike = without(r"/\s*[\[{]/")
-            held = [letters if shape.constants else f"({letters} & {unlike})" for letters, shape in strings.items()]
+            held = {each if shape.constants else without(BRACKET, each): shape for each, shape in strings.items()}
             return held, any_of([None if ANY in strings else self.words(shapes), self._json.containers(shapes)])
-        if ANY in strings:
-            return [ANY], None
-        return list(strings), any_of([self.words(shapes), self._json.containers(shapes)])
-
-    def before(self, end: str, letters: str) -> str:
-        """The parser stops at the first `end`, even where the string is still too short for its limits."""
-        if letters == ANY or self.lark.markers.mark(end) != end:
-            return letters
-        return f"({letters} & {without(f'{ANY} {literal(end)}')})"
+        if ambiguous and ANY in strings:
+            return {ANY: strings[ANY]}, None
+        return strings, any_of([self.words(shapes), self._json.containers(shapes)])
 
 
 class _XmlArguments(_TaggedArguments):
@@ -133,18 +124,20 @@ class _XmlArguments(_TaggedArguments):
         lark = self.lark
         strings, others = self.bare_values(schemas, ambiguous=True)
         own_lines, inline = [], []
-        for letters in strings:
+        for text, shape in strings.items():
+            letters = self.before(END_PARAMETER, text, shape)
+            # The parser drops a last line break, so that must not be what meets a limit.
+            exact = shape.constants or (self.strict and shape.has(["minLength", "pattern"]))
+            own_lines.append(lark.lazy(letters, rf"/\n{'' if exact else '?'}{OWN_LINES_END}</"))
             if letters == ANY:
-                own_lines.append(lark.lazy(ANY, f"/{OWN_LINES_END}</"))
                 inline.append(lark.lazy(without(r'"\n"'), f"/{INLINE_END}</"))
-            else:
-                letters = self.before(END_PARAMETER, letters)
-                own_lines.append(lark.lazy(letters, rf"/\n{OWN_LINES_END}</"))
+            elif not (self.strict and shape.has(["maxLength"])):  # See `before`.
                 inline.append(lark.lazy(rf"{letters} & /[^\n]*/", f"/{INLINE_END}</"))
         if others:
             own_lines.append(f"{others} /{GAP}{OWN_LINES_END}</")
             inline.append(f"{others} /{GAP}{INLINE_END}</")
-        return lark.rule(rf'">\n" {either(own_lines)} | ">" {either(inline)}') if inline else None
+        options = [f"{literal(tag)} {either(each)}" for tag, each in ((">\n", own_lines), (">", inline)) if each]
+        return lark.rule(either(options)) if options else None
 
 
 def _limits_containers(shape: Shape) -> bool:

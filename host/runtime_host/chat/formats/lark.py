@@ -17,9 +17,9 @@ def either(bodies: Iterable[str]) -> str:
     return f"({' | '.join(bodies)})"
 
 
-def without(start: str) -> str:
-    """A terminal for any text that does not begin with the terminal `start`."""
-    return f"({ANY} & ~({start} {ANY}))"
+def without(start: str, text: str = ANY) -> str:
+    """A terminal for a `text` that does not begin with the terminal `start`."""
+    return f"({text} & ~({start} {ANY}))"
 
 
 class Lark:

@@ -14,7 +14,7 @@ from ..keywords import Schema
 from ..schemas import choice_rule, json_rule, literal, regex_rule
 from .any_order import Entry, any_order
 from .catalogue import QUOTE
-from .lark import ANY, GAP, Lark, either
+from .lark import ANY, GAP, Lark, either, without
 from .shapes import CONTAINERS, NUMBER_TESTS, Shape, TooComplex, alternatives, kinds_of
 from .writing import is_bare_key
 
@@ -168,6 +168,22 @@ class JsonValues:
             limits.append(f"({before} {regex_rule(pattern, 'tools')} {after})")
         return f"({' & '.join(limits)})" if limits else ANY
 
+    def before(self, end: str, letters: str, shape: Shape) -> str:
+        """The parser stops at the first `end`, so that must not come while the string has yet to meet its limits."""
+        if not (self.strict and shape.has(["minLength", "pattern"])) or self.lark.markers.mark(end) != end:
+            return letters
+        holds_end = f"{ANY} {literal(end)}"
+        if not shape.has(["maxLength"]):
+            return without(holds_end, letters)
+        # llguidance's lexer runs out of fuel on a ban beside a large maximum, so only the string's start is searched.
+        least, most = int(max(shape.values("minLength"), default=0)), int(min(shape.values("maxLength")))
+        if most <= (start := least + len(end) + 1):
+            return without(holds_end, letters)
+        if shape.has(["pattern", "const", "enum"]):
+            return letters
+        short, long = (without(holds_end, f"/(?s:.){{{count}}}/") for count in (f"{least},{start}", start))
+        return either([short, f"{long} /(?s:.){{0,{most - start}}}/"])
+
     def strings(self, shapes: Sequence[Shape]) -> list[Shape]:
         """The shapes that some string meets."""
         return [shape for shape in shapes if _scalar_rule([shape], {"string"})]
@@ -230,7 +246,7 @@ class QuotedValues(JsonValues):
     BARE_KEY = r"/[^:,{}\[\]<>\x00-\x20]{1,256}/"
 
     def scalars(self, shapes: Sequence[Shape]) -> str | None:
-        strings = (self._quoted(self.letters(shape)) for shape in self.strings(shapes))
+        strings = (self._quoted(self.before(QUOTE, self.letters(shape), shape)) for shape in self.strings(shapes))
         return any_of([*strings, self.words(shapes)])
 
     def whole_objects(self, shapes: Sequence[Shape]) -> str | None:
