@@ -25,8 +25,8 @@ class CallRules:
         last = ""
         if calls.text_after and not (layout.must_call or layout.constraint) and self._has_token(calls.marker):
             last = lark.terminal(ANY)
-        elif calls.end or calls.between[:1].isspace():
-            last = lark.gap
+        elif layout.many_calls and (calls.end or calls.between[:1].isspace()):
+            last = lark.terminal(r"/\n{0,2}/")
         self._rest = lark.rule(f"{more} {self._forms('end')} {last}")
         """All that follows the first call."""
         self._listed = lark.rule(f"{lark.loosely(calls.start)} {call} {self._rest}")

@@ -85,9 +85,11 @@ class Parser:
         if not self._layout.in_thought and not (yield from reader.take(self._loosely(thinking.open))):
             return None
         self.thinking, self._leftover = True, self._reason
-        yield from reader.take(regex.compile(exactly(thinking.label.rstrip())))
+        close = exactly(self._mark(thinking.close))
+        if thinking.label:
+            yield from reader.take(regex.compile(f"{exactly(thinking.label.rstrip())}(?=\n|{close})"))
         yield from reader.before(NOT_NEWLINE)
-        end = f"(?P<close>{SPACE}{exactly(self._mark(thinking.close))})"
+        end = f"(?P<close>{SPACE}{close})"
         if calls and calls.ends_thought:
             end += "|" + self._first_head(calls, calls.marker, known=True)
         found = yield from reader.past(regex.compile(end), self._reason)
