@@ -91,7 +91,7 @@ UNSUPPORTED: Options = {
     "return_tokens": (False,),
 }
 """Options that would change the reply and cannot be honoured, each with its values that ask for nothing."""
-THINKING_SWITCHES = ("think", "enable_thinking", "reasoning", "reasoning.enabled", "thinking.type")
+THINKING_SWITCHES = ("think", "enable_thinking", "reasoning", "reasoning.enabled", "thinking", "thinking.type")
 SWITCH_WORDS = {"on": True, "enabled": True, "adaptive": True, "off": False, "disabled": False}
 TIERS = {"flex": "background", "priority": "interactive", "fast": "interactive"}
 SAMPLERS = {
@@ -164,7 +164,9 @@ def _thinking_switch(fields: Json, sent: Mapping[str, str]) -> Json:
         value = SWITCH_WORDS.get(value, value) if isinstance(value, str) else value
         if isinstance(value, bool):
             switches[name] = value
-        elif value is not None and name not in sent.values() and not (name == "reasoning" and isinstance(value, dict)):
+        elif isinstance(value, dict) and name in ("reasoning", "thinking"):
+            continue
+        elif value is not None and name not in sent.values():
             raise RequestError(f"Invalid {name}: it should switch thinking on or off.", name)
     if not switches:
         return {}

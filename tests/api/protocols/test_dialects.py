@@ -48,7 +48,7 @@ SAME = [
 ]
 """Other servers' spellings, and ours."""
 SAME_THINKING = [
-    *[({name: False}, {"reasoning_effort": "none"}) for name in ("think", "enable_thinking")],
+    *[({name: False}, {"reasoning_effort": "none"}) for name in ("think", "thinking", "enable_thinking")],
     *[({"reasoning": value}, {"reasoning_effort": "none"}) for value in ("off", {"enabled": False})],
     ({"thinking": {"type": "disabled"}}, {"reasoning_effort": "none"}),
     ({"think": True, "reasoning": {"effort": "low"}}, {"reasoning_effort": "low"}),
