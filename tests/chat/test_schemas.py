@@ -4,13 +4,12 @@ import json
 import re
 
 import pytest
-from llguidance import LLMatcher, LLTokenizer
 
 from runtime_host.chat.checked import RequestError
 from runtime_host.chat.schemas import choice_rule, json_rule, literal, regex_rule
+from support.grammars import judge
 from support.servers import SHARED_DATA
 
-BYTES = LLTokenizer("byte")
 PUBLIC = SHARED_DATA / "json-schemas.jsonl"
 AWKWARD = ["", "a", "ab", 'say "hi"\\', "a/b|c*", "two\nlines\r\t\x00\x7f", "é😀²", '" | <|end|> // x', "%json {}"]
 PETS = {
@@ -20,17 +19,6 @@ PETS = {
         for kind in ("cat", "dog")
     },
 }
-
-
-def judge(rule):
-    first = LLMatcher(BYTES, f"start: {rule}", log_level=0)
-    assert not first.is_error(), first.get_error()
-
-    def accepts(text):
-        matcher = first.deep_copy()
-        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
-
-    return accepts
 
 
 def strictly(schema):
@@ -58,7 +46,7 @@ def test_public_schemas_are_enforced_or_refused_by_name():
             accepted = accepts(json.dumps(test["data"], ensure_ascii=False))
             assert test["valid"] or not accepted, case["id"]
             valid += [accepted] * test["valid"]
-    assert compiled >= 0.85 * len(cases)
+    assert compiled >= 0.9 * len(cases)
     assert sum(valid) >= 0.9 * len(valid), "only the order of keys should keep a valid instance out"
 
 
@@ -104,10 +92,12 @@ def test_a_strict_schema_is_enforced(schema, good, bad):
     ("keyword", "schema"),
     [
         ("uniqueItems", {"type": "array", "uniqueItems": True}),
-        ("not", {"not": {"type": "null"}}),
-        ("dependencies", {"dependencies": {"a": ["b"]}}),
-        ("format", {"type": "string", "format": "colour"}),
-        ("pattern", {"type": "string", "pattern": "^(?!no)"}),
+        ("not", {"type": "integer", "not": {"multipleOf": 3}}),
+        ("dependencies", {"dependencies": ["a"]}),
+        ("oneOf", {"type": "string", "oneOf": [{"format": "ipv4"}, {"format": "ipv6"}]}),
+        ("pattern", {"type": "string", "pattern": "a(?!no)"}),
+        ("propertyNames", {"propertyNames": {"pattern": "^a", "maxLength": 3}}),
+        ("patternProperties", {"patternProperties": {"^a": {"type": "null"}, "b$": {"type": "string"}}}),
         ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}),
         ("$ref", {"$ref": "other.json#/a"}),
         ("$ref", {"$ref": "#/$defs/missing"}),
@@ -117,7 +107,7 @@ def test_a_strict_schema_is_enforced(schema, good, bad):
         ("minItems", {"minItems": 10**9}),
         ("maxLength", {"maxLength": "long"}),
         ("type", {"type": "text"}),
-        ("required", {"required": True}),
+        ("required", {"required": "a"}),
         ("properties", {"properties": []}),
     ],
 )
@@ -152,7 +142,7 @@ def test_schemas_that_are_endless_or_empty_are_refused():
     deep = {}
     for _ in range(5000):
         deep = {"items": deep}
-    backwards = {"$defs": chain["$defs"] | {"5000": {}}, "type": "null"}
+    backwards = {"$defs": {str(n): {"items": each} for n, each in chain["$defs"].items()} | {"5000": {}}}
     backwards["prefixItems"] = [{"$ref": f"#/$defs/{n}"} for n in range(5000, 0, -1)]
     keys = dict.fromkeys(map(str, range(60000)), 1)
     for schema in (chain, backwards, deep, {"required": [*keys]}, {"const": keys}):

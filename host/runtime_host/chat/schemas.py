@@ -5,18 +5,22 @@ import time
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from .checked import RequestError
+from .compiling import compile_error, json_source
 from .constraints import Constraint, Grammar, JsonObject, JsonSchema, OneOf, Regex
 from .grammars import DEADLINE_SECONDS, MOST_CHARACTERS
-from .keywords import Place, Rewrite, Unenforceable
+from .json_schema.algebra import TooComplex, TooManyCombinations
+from .json_schema.patterns import escape
+from .json_schema.reader import Reader
+from .json_schema.writer import Writer
+from .keywords import Place, Unenforceable
 from .user_grammars import grammar_rule
 
-LAYOUT = {"whitespace_pattern": r" |\n{1,2}[ \t]{0,32}", "json_allowed_escapes": 'nrbtf"\\'}
-r"""There is no \u, with which a key could spell a listed property another way, and so escape its schema."""
-MOST_SEARCHES = 8
-"""How many keywords of a loose schema are hunted down one by one, before all from the next one on are let go."""
+BRANCHING = ("oneOf", "not", "if", "dependencies", "dependentRequired", "dependentSchemas")
+MAX_TRIES = 16
+"""For a loose schema. The first half each leave out single keywords, and the rest all from the failing one on."""
 
 
 def literal(text: str) -> str:
@@ -44,8 +48,7 @@ def choice_rule(options: Sequence[str], param: str) -> str:
     if not options:
         raise RequestError(f"{param} needs at least one choice.", param)
     # As one lexeme, so that a choice which begins another is no trouble, and thousands are none either.
-    spelt = ("".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in option) for option in options)
-    return _checked(f"/(?:{'|'.join(spelt)})/", param)
+    return _checked(f"/(?:{'|'.join(map(escape, options))})/", param)
 
 
 def regex_rule(pattern: str, param: str) -> str:
@@ -77,48 +80,57 @@ def json_rule(schema: Mapping[str, Any] | bool, strict: bool, param: str) -> str
 
 @lru_cache(maxsize=256)
 def _json_rule(text: str, strict: bool) -> str:
-    schema, deadline = json.loads(text), time.monotonic() + DEADLINE_SECONDS
+    schema, deadline = json.loads(text), time.thread_time() + DEADLINE_SECONDS
     omitted: set[Place] = set()
-    for searches in range(MOST_SEARCHES + 1):
-        whole = Rewrite(schema, strict, omitted)
-        if not _fault(rule := _rule(whole)):
+
+    def attempt(also_omitted: Sequence[Place] = ()) -> _Attempt:
+        if time.thread_time() > deadline:
+            raise TimeoutError
+        return _rewrite(schema, strict, omitted.union(also_omitted))
+
+    for tries in range(MAX_TRIES):
+        rule, errors, failure, places = attempt()
+        if not errors and not failure:
             return rule
-
-        def fault(kept: int, places: list[Place] = whole.places) -> str:
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            return _fault(_rule(Rewrite(schema, strict, omitted.union(places[kept:]))))
-
-        kept = bisect_left(range(len(whole.places) + 1), True, key=lambda kept: bool(fault(kept)))
+        if not errors:  # llguidance does not say which keyword it failed on, so search for the first that it does.
+            kept = bisect_left(range(len(places) + 1), True, key=lambda kept: bool(attempt(places[kept:]).failure))
+            errors = [Unenforceable(places[kept - 1] if 0 < kept <= len(places) else ((), "schema"), failure)]
+            if tries >= MAX_TRIES // 2:
+                omitted.update(places[kept:])
         if strict:
-            raise Unenforceable(whole.places[kept - 1] if kept else ((), "schema"), fault(kept))
-        if not kept:
-            break
-        omitted.update(whole.places[kept - 1 : kept if searches < MOST_SEARCHES - 1 else None])
+            raise errors[0]
+        omitted.update(error.place for error in errors)
     return _json_rule("true", strict)
 
 
-def _rule(rewrite: Rewrite) -> str:
-    return "%json " + json.dumps({"x-guidance": LAYOUT, **rewrite.schema}, ensure_ascii=False)
+class _Attempt(NamedTuple):
+    rule: str
+    errors: list[Unenforceable]
+    failure: str
+    """Why there is no rule, where no one keyword is known to be the cause."""
+    places: list[Place]
 
 
-def _fault(rule: str) -> str:
-    """Why llguidance cannot compile it, if it cannot."""
-    from llguidance import LLMatcher
-
-    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
-    if not failed:
-        return ""
-    if "coerce_one_of" in messages[0]:
-        return "a value might match two of its parts; if that is fine, use anyOf"
-    lines = messages[0].splitlines()  # A fault in a regular expression is named after a drawing of its place.
-    line = next((line for line in lines if line.startswith("error: ")), lines[0])
-    return line.split("): ", 1)[-1].removeprefix("error: ").removeprefix("failed to compile JSON schema: ")[:300]
+def _rewrite(schema: Any, strict: bool, omitted: set[Place]) -> _Attempt:
+    reader = Reader(schema, strict, omitted)
+    try:
+        writer = Writer(reader.algebra, reader.term(()), strict)
+    except TooComplex as error:
+        # A search for the cause of too many combinations would pay for them again at each step.
+        blamed = [place for place in reader.places if place[1] in BRANCHING and isinstance(error, TooManyCombinations)]
+        return _Attempt("", [Unenforceable(place, str(error)) for place in blamed], str(error), list(reader.places))
+    if writer.errors:
+        return _Attempt("", list(writer.errors.values()), "", [])
+    if writer.schema is None:
+        return _Attempt("", [], "no value fits the schema", list(reader.places))
+    rule = json_source(writer.schema, writer.needs_escapes)
+    too_long = f"its grammar is over {MOST_CHARACTERS} characters long" if len(rule) > MOST_CHARACTERS else ""
+    return _Attempt(rule, [], too_long or compile_error(rule), list(reader.places))
 
 
 def _checked(rule: str, param: str) -> str:
     _check_text(rule, param)
-    if fault := _fault(rule):
+    if fault := compile_error(rule):
         raise RequestError(f"Cannot use {param}: {fault}", param)
     return rule
 

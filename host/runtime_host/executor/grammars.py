@@ -8,11 +8,24 @@ import numpy as np
 from runtime_host.spec import GrammarError, Ints
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLParserLimits
 
 _STRING = r'[^"\\\x00-\x1F\x7F]'
 _SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_STRING}{{1,{most}}}" for most in (10, 16, 30)), f"{_STRING}+"]
 """Sets of tokens that a mask takes whole, untried, where a JSON string has room for the longest of them."""
+
+
+def parser_limits() -> "LLParserLimits":
+    """llguidance's defaults stop a reply at an object of 500 optional keys. These fit the largest schemas allowed."""
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(
+        max_items_in_row=200_000,
+        step_max_items=2_000_000,
+        initial_lexer_fuel=10_000_000,
+        step_lexer_fuel=4_000_000,
+        verbose_errors=False,
+    )
 
 
 class Lexicon:
@@ -35,9 +48,9 @@ class Lexicon:
 
     def compile(self, source: str) -> "LLMatcher":
         """Other threads run meanwhile. A matcher that has failed says so in `get_error`."""
-        from llguidance import LLMatcher, LLParserLimits
+        from llguidance import LLMatcher
 
-        return LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        return LLMatcher(self._tokenizer, source, log_level=0, limits=parser_limits())
 
     def _mask(self, tokens: Iterable[int]) -> Ints:
         bits = np.zeros((self.size // 32 + 1) * 32, np.bool_)  # As long as llguidance's, which have a spare bit.
