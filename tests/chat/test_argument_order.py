@@ -10,7 +10,6 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
-from runtime_host.chat import RequestError
 from runtime_host.chat.formats import writing
 from support.replies import NOTATIONS, Replies
 
@@ -84,6 +83,7 @@ class Home(BaseModel):
 CAT, DOG = {"kind": "cat", "lives": 9}, {"kind": "dog", "tricks": ["sit"], "friend": {"kind": "dog", "tricks": []}}
 POINT = {"type": "object", "properties": {"x": WHOLE, "y": WHOLE}, "required": ["x"]}
 NAMED = {"type": "object", "properties": {"x": {"minimum": 0}, "n": TEXT}, "required": ["n"]}
+ZOD_OPTIONAL = {"anyOf": [{"not": {}}, {"enum": ["x", "y"]}]}
 
 
 def of(schema, *values):
@@ -111,9 +111,17 @@ CASES = {
     "constant": of(
         {"const": {"a": [1, {"p": None, "q": "r"}], "b": True}}, {"a": [1, {"p": None, "q": "r"}], "b": True}, {}
     ),
+    "not-empty": of(POINT | {"required": [], "minProperties": 1}, {"x": 1, "y": 2}, {"z": 1}, {}),
     "impossible-key": of(
         {"type": "object", "properties": {"x": WHOLE | {"enum": ["a"]}, "y": False}}, {}, {"x": 1}, {"y": 1}
     ),
+    "zod-optional": of(ZOD_OPTIONAL, "x", "y", "z", {}, 1),
+    "unknown-format": of({"type": "string", "format": "path", "maxLength": 4}, "/tmp", "/tmp/a"),
+    "lengths": of({"type": "string", "minLength": 2, "maxLength": 2000}, "ab", "<b>\n</b>\n", "a", ""),
+    "long": of({"type": ["string", "array"], "maxLength": 9000, "maxItems": 1}, "\n</b>", [1], [1, 2]),
+    "one-of": of({"oneOf": [POINT, NAMED]}, {"x": 1, "y": 2}, {"n": "a", "y": 2}, {"x": 1, "n": "a"}),
+    "dependent": of(POINT | {"required": [], "dependentRequired": {"x": ["y"]}}, {"x": 1, "y": 2}, {"y": 2}, {"x": 1}),
+    "control": of({"const": "a\x1bb"}, "a\x1bb", "ab"),
     "numeral": of({"enum": ["7", 8]}, "7", 8, 9),
     "text-or-number": of({"anyOf": [{"type": "string", "maxLength": 4}, WHOLE | {"minimum": 10}]}, "5", 12, "seven"),
     "text-or-object": of({"anyOf": [TEXT, POINT]}, "far", {"x": 1, "y": 2}, {"y": 2}),
@@ -144,6 +152,18 @@ def test_whatever_a_strict_grammar_allows_is_valid(name, case):
         jsonschema.validate(arguments, schema)
 
 
+@pytest.mark.parametrize("limits", [{"minLength": 3}, {"minLength": 3, "maxLength": 5000}, {"pattern": "me"}], ids=str)
+def test_a_string_cannot_meet_its_limits_with_its_own_closing_tag(name, limits):
+    replies = replies_for(name, {"properties": {"a": TEXT | limits, "b": TEXT}}, tokens=False)
+    assert takes(replies, {"a": "some " * 9, "b": "me"})
+    assert not takes(replies, {"a": "x", "b": "me"})
+
+
+def test_a_loose_tool_keeps_zods_optional_to_its_choices(name):
+    replies = replies_for(name, of(ZOD_OPTIONAL)[0], strict=False)
+    assert [takes(replies, {"v": value}) for value in ("x", "y", "z", {}, 1)] == [True, True, False, False, False]
+
+
 def test_hundreds_of_optional_keys_come_in_any_order_from_a_grammar_of_linear_size(name):
     def wide(count):
         return replies_for(name, {"properties": {f"k{n}": WHOLE for n in range(count)}, "required": [f"k{count - 1}"]})
@@ -157,12 +177,6 @@ def test_hundreds_of_optional_keys_come_in_any_order_from_a_grammar_of_linear_si
 def test_more_required_keys_than_bits_are_all_needed(name):
     keys = [f"k{n}" for n in range(70)]
     replies = replies_for(name, {"properties": dict.fromkeys(keys, WHOLE), "required": keys})
-    assert takes(replies, dict.fromkeys(keys[54:] + keys[53::-1], 1))
+    assert takes(replies, dict.fromkeys(keys[51:] + keys[50::-1], 1))
     for missing in ("k0", "k60", "k69"):
         assert not takes(replies, {key: 1 for key in keys if key != missing})
-
-
-def test_unions_that_multiply_past_the_limit_are_refused(name):
-    unions = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(14)]
-    with pytest.raises(RequestError, match="The tool f"):
-        replies_for(name, {"allOf": unions})

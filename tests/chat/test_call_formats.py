@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from runtime_host.chat import RequestError
 from runtime_host.chat.formats.catalogue import (
     CHANNELS,
     THINK,
@@ -194,6 +195,12 @@ def test_pythons_literals_become_json():
     arguments = {"o": {"a": [True, None, "it's"], "b": False}, "s": "\\d🦩\\ud83e\n"}
     check(replies, f"<|tool_call_start|>{text}<|tool_call_end|>Asking.", ("weather.all", arguments), content="Asking.")
     assert replies.read("<|tool_call_start|>[weather.all(n=1, o=[2,],)]")[2] == [("weather.all", {"n": 1, "o": [2]})]
+
+
+@pytest.mark.parametrize(("name", "key"), [("QWEN_XML", "a>b"), ("GLM", "a<b"), ("LFM", "a=b")])
+def test_a_key_that_a_notation_cannot_write_is_refused_by_name(name, key):
+    with pytest.raises(RequestError, match=f"lookup.*{key}"):
+        Replies(name, tools=[{"name": "lookup", "parameters": {"properties": {key: {}}}}])
 
 
 def test_gemma_may_quote_an_undeclared_key():

@@ -15,6 +15,7 @@ from runtime_host.chat.formats.parser import Parser
 from runtime_host.chat.formats.writing import write_calls
 from runtime_host.chat.planning import plan_reply
 from runtime_host.chat.vocabulary import Vocabulary
+from runtime_host.executor.grammars import parser_limits
 
 from .text_models import EOS, byte_level, user
 
@@ -52,7 +53,7 @@ class Replies:
         template = SimpleNamespace(calls=self.calls, thinking=thinking)
         self.layout = plan_reply(Request.parse({"messages": user("hi")} | fields), template, prompt, self.vocabulary)
         self.grammar = reply_grammar(self.layout)
-        self._matcher = LLMatcher(lexicon, self.grammar, log_level=0)
+        self._matcher = LLMatcher(lexicon, self.grammar, log_level=0, limits=parser_limits())
         assert not self._matcher.is_error(), self._matcher.get_error()
 
     def write(self, *calls):

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .lark import Lark, either
-from .shapes import TooComplex
 
 PARAMETER_BITS = 64
-COUNTER_BITS = 10
-"""With more required keys than bits, this many count the last required keys, which then keep their order."""
-MAX_BRANCHES = 512
-"""Each branch is an item in the parser's row, and llguidance fails in mid-reply if a row or a mask has too many."""
+COUNTER_BITS = 13
+"""With more required keys than bits, this many count the last required keys, which then keep their order.
+
+It can count to more than the 5,000 keys that a schema may have.
+"""
 
 
 class Entry(NamedTuple):
@@ -38,8 +38,6 @@ def any_order(
     bits = PARAMETER_BITS - COUNTER_BITS * overflows
     tracked, counted = [*required, *optional][:bits], required[bits:]
     untracked = _grouped(lark, optional[max(bits - len(required), 0) :])
-    if len(counted) + len(untracked) > MAX_BRANCHES:
-        raise TooComplex(f"an object has over {MAX_BRANCHES} properties that are required or have different schemas")
     repeatable = [*untracked, *filter(None, [other])]
     free = lark.rule(f"{lead} {either(repeatable)}") if repeatable else ""
     run = lark.rule(f"({comma} {free})*") if free else ""

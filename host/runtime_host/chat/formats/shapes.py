@@ -22,9 +22,11 @@ KINDS = {
 }
 ANY_KIND = frozenset(KINDS.values())
 CONTAINERS = frozenset({"array", "object"})
-COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
+OPTIONS = "x-guidance"
+"""Where a root schema holds llguidance's options for JSON."""
+COMBINING = ("$ref", "allOf", "anyOf")
 WIDENING = {*COMBINING, "patternProperties", "minProperties", "additionalProperties", "unevaluatedProperties"}
-WIDENING |= {"if", "dependencies", "dependentRequired", "dependentSchemas"}
+WIDENING |= {"oneOf", "if", "dependencies", "dependentRequired", "dependentSchemas"}
 """Keywords that may admit, or need, properties besides the declared ones."""
 NUMBER_TESTS: dict[str, Callable[[Any, Any], bool]] = {
     "minimum": lambda number, bound: number >= bound,
@@ -58,7 +60,6 @@ def arguments_schema(tool: Tool) -> Schema:
         enforced: Schema = json.loads(json_rule(schema, tool.strict, "tools").removeprefix("%json "))
     except RequestError as error:
         raise RequestError(f"The tool {tool.name}: {error}", "tools", error.code) from None
-    del enforced["x-guidance"]
     return enforced | {"type": "object"}
 
 
@@ -143,7 +144,7 @@ class Shape:
 def alternatives(schemas: Iterable[object], root: Schema) -> list[Shape]:
     """Shapes, one of which a value has if and only if it meets all of `schemas`. They are parts of `root`.
 
-    `arguments_schema` keeps `oneOf` only where its parts cannot overlap, so it is read as `anyOf`.
+    `root` is an `arguments_schema`, so it has no `oneOf`, `not` or `if`.
     """
     visits = 0
 
@@ -159,14 +160,14 @@ def alternatives(schemas: Iterable[object], root: Schema) -> list[Shape]:
         count(1)
         if not isinstance(node, dict):
             return [[]] if node else []
-        own = _without(node, (*COMBINING, "$defs"))
+        own = _without(node, (*COMBINING, "$defs", OPTIONS))
         if node.keys().isdisjoint(COMBINING):
             return [[own] if own else []]
         if (reference := node.get("$ref")) in open_references:
             return []
-        if len(node) == 1 and (union := node.get("anyOf", node.get("oneOf"))) is not None:
-            return [option for branch in union for option in expand(branch, open_references)]
-        inner = [own, *node.get("allOf", ()), *({"anyOf": node[name]} for name in ("anyOf", "oneOf") if name in node)]
+        if node.keys() == {"anyOf"}:
+            return [option for branch in node["anyOf"] for option in expand(branch, open_references)]
+        inner = [own, *node.get("allOf", ()), {"anyOf": node.get("anyOf", [True])}]
         if reference:
             return all_of([*inner, follow(root, steps_of(reference[1:]))], open_references | {reference})
         return all_of(inner, open_references)

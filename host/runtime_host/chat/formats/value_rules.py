@@ -6,16 +6,17 @@ llguidance's own `%json` fixes the order of keys. So objects and arrays are writ
 import json
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import lru_cache
 
 from ..checked import RequestError
+from ..compiling import compile_error
+from ..json_schema.patterns import is_unsatisfiable
 from ..keywords import Schema
-from ..schemas import choice_rule, json_rule, literal, regex_rule
+from ..schemas import choice_rule, literal, regex_rule
 from .any_order import Entry, any_order
 from .catalogue import QUOTE
 from .lark import ANY, GAP, Lark, either, without
-from .shapes import CONTAINERS, NUMBER_TESTS, Shape, TooComplex, alternatives, kinds_of
+from .shapes import CONTAINERS, NUMBER_TESTS, OPTIONS, Shape, TooComplex, alternatives, kinds_of
 from .writing import is_bare_key
 
 STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
@@ -36,20 +37,11 @@ def any_of(options: Iterable[str | None]) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _part_rule(schema: str) -> str | None:
-    """The whole schema has compiled, so a part that is refused is one that no value meets."""
-    with suppress(RequestError):
-        return json_rule(json.loads(schema), True, "tools")
-    return None
-
-
-def _scalar_rule(shapes: Sequence[Shape], kinds: set[str]) -> str | None:
-    options = []
-    for shape in shapes:
-        parts = [{name: part[name] for name in part if name in SCALAR_KEYWORDS} for part in shape.parts]
-        if types := sorted(shape.kinds & kinds):
-            options.append({"allOf": [{"type": types}, *filter(None, parts)]})
-    return _part_rule(json.dumps({"anyOf": options})) if options else None
+def _is_satisfiable(rule: str) -> bool:
+    """The whole schema has compiled, but a part of it may be one that no value meets."""
+    if (error := compile_error(rule)) and not is_unsatisfiable(error):
+        raise RequestError(f"a part of its schema cannot be enforced: {error}")
+    return not error
 
 
 class JsonValues:
@@ -87,7 +79,7 @@ class JsonValues:
         return self.json_scalars(shapes, {"string", "integer", "number", "boolean", "null"})
 
     def json_scalars(self, shapes: Sequence[Shape], kinds: set[str]) -> str | None:
-        rule = _scalar_rule(shapes, kinds)
+        rule = self._scalar_source(shapes, kinds)
         return rule and self.lark.rule(rule)
 
     def words(self, shapes: Sequence[Shape]) -> str | None:
@@ -108,8 +100,7 @@ class JsonValues:
     def whole_objects(self, shapes: Sequence[Shape]) -> str | None:
         """For objects with keywords that are not taken apart here. Their keys keep the schema's order."""
         options = [{"allOf": list(shape.parts)} if shape.parts else {} for shape in shapes]
-        schema = {"type": "object", "anyOf": options, "$defs": self.root.get("$defs", {})}
-        rule = _part_rule(json.dumps(schema))
+        rule = self._source({"type": "object", "anyOf": options, "$defs": self.root.get("$defs", {})})
         return rule and self.lark.rule(rule)
 
     def of_kind(self, shapes: Sequence[Shape], kind: str) -> list[Shape]:
@@ -186,7 +177,20 @@ class JsonValues:
 
     def strings(self, shapes: Sequence[Shape]) -> list[Shape]:
         """The shapes that some string meets."""
-        return [shape for shape in shapes if _scalar_rule([shape], {"string"})]
+        return [shape for shape in shapes if self._scalar_source([shape], {"string"})]
+
+    def _scalar_source(self, shapes: Sequence[Shape], kinds: set[str]) -> str | None:
+        options = []
+        for shape in shapes:
+            parts = [{name: part[name] for name in part if name in SCALAR_KEYWORDS} for part in shape.parts]
+            if types := sorted(shape.kinds & kinds):
+                options.append({"allOf": [{"type": types}, *filter(None, parts)]})
+        return self._source({"anyOf": options}) if options else None
+
+    def _source(self, part: Schema) -> str | None:
+        """A part of the root needs no rewriting, and takes the root's options. None if no value meets it."""
+        rule = "%json " + json.dumps({OPTIONS: self.root[OPTIONS], **part}, ensure_ascii=False)
+        return rule if _is_satisfiable(rule) else None
 
     def _whole_keywords(self, shape: Shape) -> list[str]:
         keywords = ["patternProperties"] if any(shape.values("patternProperties")) else []
