@@ -20,6 +20,10 @@ CASES = {
     "overlapping oneOf": (SHAPE | {"oneOf": [{"required": ["radius"]}, {"required": ["width"]}]}, SHAPES),
     "oneOf of ranges": ({"type": "integer", "oneOf": [{"minimum": 2}, {"maximum": 4}]}, [1, 2, 4, 5]),
     "oneOf of many constants": ({"oneOf": [{"const": n, "title": "n"} for n in [*range(600), 5]]}, [4, 5, 599, 600]),
+    "oneOf of many tagged objects": (
+        {"type": "object", "oneOf": [{"properties": {"tag": {"const": n}}, "required": ["tag"]} for n in range(300)]},
+        [{"tag": 299}, {"tag": 300}],
+    ),
     "if": (
         SHAPE
         | {
@@ -34,6 +38,7 @@ CASES = {
     "not required": (SHAPE | {"not": {"required": ["radius", "width"]}}, SHAPES),
     "not enum": (TEXT | {"not": {"enum": ["", "no", "none"]}}, ["", "n", "no", "non", "none", "nones", "yes"]),
     "not pattern": (TEXT | {"not": {"pattern": "^x-|[$]"}}, ["", "x", "x-a", "a$", "ax-"]),
+    "not white space": (TEXT | {"not": {"pattern": r"\s"}}, ["ab", "a b", "a\u2003b"]),
     "zod's optional": ({"anyOf": [{"not": {}}, {"enum": ["x", "y"]}]}, ["x", "y", "z", {}]),
     "counted keys": (SHAPE | {"minProperties": 1, "maxProperties": 2}, [*SHAPES, {"other": 1}]),
     "propertyNames by pattern": ({"propertyNames": {"pattern": "^[a-z]+$"}}, [{"ab": 1}, {"aB": 1}]),
@@ -85,7 +90,7 @@ def test_the_grammar_agrees_with_the_validator(schema, values, strict):
     rule, validator = json_rule(schema, strict, "schema"), validator_for(schema)
     accepts, verdicts = judge(rule), [validator.is_valid(value) for value in values]
     assert set(verdicts) == {True, False}
-    assert [accepts(json.dumps(value)) for value in values] == verdicts
+    assert [accepts(json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")) for value in values] == verdicts
     for text in random_walks(matcher_for(rule), 3):
         assert validator.is_valid(json.loads(text)), text
 

@@ -4,11 +4,13 @@ import itertools
 import re
 
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 from runtime_host.chat import Grammar, RequestError
 from runtime_host.chat.schemas import constraint_rule
 from support.grammars import judge, matcher_for
 from support.servers import SHARED_DATA
+from support.text_models import END
 
 SAMPLES = {
     "arithmetic": ("a+( 1 *b2 )=  7\nx=y\n", "a+=1\n"),
@@ -89,3 +91,20 @@ def test_a_bad_grammar_is_refused_with_its_cause(source, reason):
     with pytest.raises(RequestError, match=reason) as refusal:
         rule_for(source)
     assert (refusal.value.status, refusal.value.param) == (400, "grammar")
+
+
+@pytest.mark.parametrize(
+    "source", ['root ::= "(" root* ")" | "yes"', 'start: "(" start* ")" | "yes"\n%ignore " "'], ids=["GBNF", "Lark"]
+)
+def test_a_grammar_holds_the_answer_after_a_thought_and_leaves_calls_open(family, source):
+    fields = {"constraint": {"type": "grammar", "grammar": source}, "reasoning_effort": "high"}
+    tokenizer = LLTokenizer(family.tokenizer.backend_tokenizer.to_str(), eos_token=END)
+    first = LLMatcher(tokenizer, family.grammar(**fields), log_level=0)
+
+    def accepts(*calls, **parts):
+        matcher, reply = first.deep_copy(), family.reply(*calls, reasoning="Hm.", **parts, **fields)
+        return matcher.consume_tokens(family.vocabulary.encode(reply)) and matcher.is_accepting()
+
+    assert accepts(content="(yes())")
+    assert accepts(("weather", {"city": "Oslo"}))
+    assert not accepts(content="(no)")

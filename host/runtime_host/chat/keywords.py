@@ -30,6 +30,10 @@ class Unenforceable(Exception):
         super().__init__(f'"{keyword}" at #{pointer}: {reason}')
 
 
+class TooComplex(Exception):
+    """The schema as a whole is past a limit."""
+
+
 def steps_of(pointer: str) -> Path:
     return tuple(step.replace("~1", "/").replace("~0", "~") for step in unquote(pointer).split("/")[1:])
 

@@ -11,16 +11,16 @@ from .checked import RequestError
 from .compiling import compile_error, json_source
 from .constraints import Constraint, Grammar, JsonObject, JsonSchema, OneOf, Regex
 from .grammars import DEADLINE_SECONDS, MOST_CHARACTERS
-from .json_schema.algebra import TooComplex, TooManyCombinations
+from .json_schema.algebra import TooManyCombinations
 from .json_schema.patterns import escape
 from .json_schema.reader import Reader
 from .json_schema.writer import Writer
-from .keywords import Place, Unenforceable
+from .keywords import Place, TooComplex, Unenforceable
 from .user_grammars import grammar_rule
 
 BRANCHING = ("oneOf", "not", "if", "dependencies", "dependentRequired", "dependentSchemas")
-MAX_TRIES = 16
-"""For a loose schema. The first half each leave out single keywords, and the rest all from the failing one on."""
+MAX_SEARCHES = 16
+"""For a loose schema. The first half each leave out one keyword, and the rest all from the failing one on."""
 
 
 def literal(text: str) -> str:
@@ -88,15 +88,20 @@ def _json_rule(text: str, strict: bool) -> str:
             raise TimeoutError
         return _rewrite(schema, strict, omitted.union(also_omitted))
 
-    for tries in range(MAX_TRIES):
+    def first_failure(places: list[Place], errors: list[Unenforceable]) -> int:
+        return bisect_left(range(len(places)), True, key=lambda kept: attempt(places[kept:]).fails_as(errors))
+
+    searches = 0
+    while searches < MAX_SEARCHES:
         rule, errors, failure, places = attempt()
-        if not errors and not failure:
+        if not failure:
             return rule
-        if not errors:  # llguidance does not say which keyword it failed on, so search for the first that it does.
-            kept = bisect_left(range(len(places) + 1), True, key=lambda kept: bool(attempt(places[kept:]).failure))
-            errors = [Unenforceable(places[kept - 1] if 0 < kept <= len(places) else ((), "schema"), failure)]
-            if tries >= MAX_TRIES // 2:
-                omitted.update(places[kept:])
+        if all(error.place in omitted for error in errors):
+            # No keyword is named as the cause, so search for the first one that makes it fail.
+            searches += 1
+            kept = first_failure(places, errors)
+            errors = [Unenforceable(places[kept - 1] if kept else ((), "schema"), failure)]
+            omitted.update(places[kept:] if searches > MAX_SEARCHES // 2 else ())
         if strict:
             raise errors[0]
         omitted.update(error.place for error in errors)
@@ -107,8 +112,13 @@ class _Attempt(NamedTuple):
     rule: str
     errors: list[Unenforceable]
     failure: str
-    """Why there is no rule, where no one keyword is known to be the cause."""
+    """Why the rule is of no use, if it is not. `errors` names the keywords, where they are known."""
     places: list[Place]
+
+    def fails_as(self, errors: list[Unenforceable]) -> bool:
+        """A search leaves keywords out, which can bring errors of its own. Those do not count."""
+        known = {error.place for error in errors}
+        return bool(self.failure) and (not self.errors or any(error.place in known for error in self.errors))
 
 
 def _rewrite(schema: Any, strict: bool, omitted: set[Place]) -> _Attempt:
@@ -120,7 +130,7 @@ def _rewrite(schema: Any, strict: bool, omitted: set[Place]) -> _Attempt:
         blamed = [place for place in reader.places if place[1] in BRANCHING and isinstance(error, TooManyCombinations)]
         return _Attempt("", [Unenforceable(place, str(error)) for place in blamed], str(error), list(reader.places))
     if writer.errors:
-        return _Attempt("", list(writer.errors.values()), "", [])
+        return _Attempt("", list(writer.errors.values()), "it is not supported", list(reader.places))
     if writer.schema is None:
         return _Attempt("", [], "no value fits the schema", list(reader.places))
     rule = json_source(writer.schema, writer.needs_escapes)

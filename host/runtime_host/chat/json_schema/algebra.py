@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from ..keywords import Place
+from ..keywords import Place, TooComplex
 from .branches import (
     EVERYTHING,
     NOTHING,
@@ -33,10 +33,6 @@ MAX_NEGATIONS = 2
 """A schema that negates itself would otherwise nest its negations for ever."""
 MAX_DIFFERENCES = 24
 """The ways to differ from the other parts of a oneOf multiply, so only the first few of them are kept."""
-
-
-class TooComplex(Exception):
-    """The schema as a whole is past a limit."""
 
 
 class TooManyCombinations(TooComplex):
@@ -122,7 +118,11 @@ class Algebra:
 
     def is_possible(self, branch: Branch) -> bool:
         """False only if the branch is certainly empty."""
-        self.charge(1 + len(branch.required) + (len(branch.properties) + len(branch.values or ())) // 8)
+        self.charge(
+            1
+            + len(branch.required) * max(len(branch.members), 1)
+            + (len(branch.properties) + len(branch.values or ())) // 8
+        )
         if branch.values is not None:
             return bool(branch.values)
         if branch.kind == "number":
@@ -145,6 +145,15 @@ class Algebra:
             high_size = None if branch.max_size == math.inf else int(branch.max_size)
             return not is_unsatisfiable(string_error(branch.patterns, branch.formats, branch.min_size, high_size))
         return True
+
+    def tags(self, branch: Branch) -> dict[str, set[tuple[str, Any]]]:
+        """The required keys that are known to have a list of values. They tell most unions' parts apart cheaply."""
+        known = {key: self._branches.get(branch.value_of(key)) for key in branch.required}
+        return {
+            key: {(part.kind, value) for part in parts for value in part.values or ()}
+            for key, parts in known.items()
+            if parts and all(part.values is not None for part in parts)
+        }
 
     def forbids(self, branch: Branch, key: str) -> bool:
         names = (both(term, (Constant(json.dumps(key)),)) for term, _ in branch.names)

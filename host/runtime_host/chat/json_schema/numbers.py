@@ -9,6 +9,8 @@ from .formats import MAX_EXACT
 
 DIGITS = 15
 """llguidance can misread the last digit of a longer fraction."""
+SMALLEST = 1e-22
+"""llguidance nests a group for each digit of a bound, and limits how deeply groups nest."""
 
 
 def number_schemas(branch: Branch, strict: bool) -> list[Schema]:
@@ -46,8 +48,8 @@ def _inclusive(bound: float, exclusive: bool, sign: int) -> float:
     """An exclusive bound moves inwards, since a long run of nines is below it as text but equal to it once parsed."""
     if not exclusive and bound % 1 == 0:
         return bound
-    if bound == 0:
-        return sign / float(10**DIGITS)
+    if abs(bound) < SMALLEST:
+        return sign * SMALLEST if sign * bound >= 0 else 0
     context, decimal = Context(DIGITS, ROUND_CEILING if sign > 0 else ROUND_FLOOR), Decimal(str(bound))
     if not exclusive:
         return float(context.plus(decimal))

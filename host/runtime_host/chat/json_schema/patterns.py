@@ -7,11 +7,15 @@ from functools import lru_cache
 from itertools import accumulate, takewhile
 
 from ..compiling import compile_error, json_source
+from ..keywords import TooComplex
 
 MAX_PREFIX = 100
+MAX_LOOKAHEADS = 16
+MAX_COMPLEMENT = 1 << 20
+"""The pattern for all strings but some grows with the square of their lengths."""
 _ESCAPE = r"\\(?:u[dD][89abAB]\w\w\\u\w{4}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[pPux]\{[^{}]*\}|c[A-Za-z]|[\s\S])"
 _TOKEN = re.compile(
-    rf"{_ESCAPE}|\[(?:\\[\s\S]|[^\]\\])*\]|\{{[0-9]+(?:,[0-9]*)?\}}|\(\?(?:P?<\w+>|<?[=!]|[a-z]*:|[a-z]+\))|[\s\S]"
+    rf"{_ESCAPE}|\[(?:\\[\s\S]|[^\]\\])*\]?|\{{[0-9]+(?:,[0-9]*)?\}}|\(\?(?:P?<\w+>|<?[=!]|[a-z]*:|[a-z]+\))|[\s\S]"
 )
 _CLASS_ITEM = re.compile(rf"{_ESCAPE}|[\s\S]")
 _NARROW = {
@@ -32,23 +36,25 @@ _WIDE = {
     "S": r"\x{0}-\x{8}\x{e}-\x{1f}!-\x{10ffff}",
 }
 r"""Validators disagree on whether \d, \w and \s go beyond ASCII. A class allows only what all of them allow, so it
-takes the narrow set, and a negated class takes the wide one."""
+takes the narrow set, and a negated class takes the wide one. In a pattern that must not match, it is the reverse."""
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0", "b": "\b"}
 _RARE_CONTROL = re.compile(r"\[\^(?:\\.|[^\]])*\]|(\\x\{(?:[0-7bef]|1[0-9a-f]|7f)\})")
 
 
-def translate(pattern: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def translate(pattern: str, negated: bool = False) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Patterns that must match, and patterns that must not. Each look-ahead at the start becomes one of its own."""
     tokens, wanted = _TOKEN.findall(pattern), []
     unwanted: list[str] = []
-    while tokens[:2] in (["^", "(?="], ["^", "(?!"]) and (end := _group_end(tokens)):
+    for _ in range(MAX_LOOKAHEADS):
+        if tokens[:2] not in (["^", "(?="], ["^", "(?!"]) or not (end := _group_end(tokens)):
+            break
         options = [["^", *option] for option in _options(tokens[2:end])]
         if tokens[1] == "(?=":
-            wanted.append("|".join(map(_joined, options)))
+            wanted.append("|".join(_joined(option, negated) for option in options))
         else:
-            unwanted += map(_joined, options)
+            unwanted += (_joined(option, not negated) for option in options)
         tokens = ["^", *tokens[end + 1 :]]
-    return (*wanted, _joined(tokens)), tuple(unwanted)
+    return (*wanted, _joined(tokens, negated)), tuple(unwanted)
 
 
 def matches_everything(pattern: str) -> bool:
@@ -82,6 +88,8 @@ def avoiding(pattern: str) -> list[str] | None:
 
 def complement_of(texts: Collection[str]) -> str:
     """A pattern for every string but these."""
+    if sum(len(text) ** 2 for text in texts) > MAX_COMPLEMENT:
+        raise TooComplex("the strings that it excludes are too long or too many")
     following: dict[str, set[str]] = {}
     for text in sorted(texts):
         for length in range(len(text) + 1):
@@ -161,29 +169,29 @@ def _other_than(atom: str) -> str:
     return f"[{members[1:]}]" if members.startswith("^") else f"[^{members}]"
 
 
-def _joined(tokens: list[str]) -> str:
-    return "".join(map(_token, tokens))
+def _joined(tokens: list[str], wide: bool) -> str:
+    return "".join(_token(token, wide) for token in tokens)
 
 
-def _token(token: str) -> str:
+def _token(token: str, wide: bool) -> str:
     if token == ".":
-        return r"[^\n\r\x{2028}\x{2029}]"
-    if token.startswith("[") and len(token) > 1:
-        return _character_class(token[1:-1])
+        return r"[^\n]" if wide else r"[^\n\r\x{2028}\x{2029}]"
+    if re.fullmatch(r"\[(?:\\[\s\S]|[^\]\\])*\]", token):
+        return _character_class(token[1:-1], wide)
     if token.startswith("(?") and token.endswith(">"):
         return "("
     if token in ("{", "}", "]"):
         return escape(token)
     if _is_shorthand(token):
-        return _character_class(token)
+        return _character_class(token, wide)
     if token in (r"\A", r"\z", r"\Z"):
         return "^" if token == r"\A" else "$"
-    if token != r"\b" and (token[0] == "\\" or not token.isprintable()):
+    if token != r"\b" and (token[0] == "\\" or (len(token) == 1 and not token.isprintable())):
         return _character(token)
     return token
 
 
-def _character_class(body: str) -> str:
+def _character_class(body: str, wide: bool) -> str:
     negated = body.startswith("^")
     items = _CLASS_ITEM.findall(body.removeprefix("^"))[::-1]
     if not items:
@@ -194,7 +202,7 @@ def _character_class(body: str) -> str:
     while items:
         item = items.pop()
         if _is_shorthand(item):
-            parts.append((_WIDE if negated else _NARROW)[item[1]])
+            parts.append((_WIDE if negated != wide else _NARROW)[item[1]])
         elif len(items) > 1 and items[-1] == "-" and not _is_shorthand(items[-2]):
             items.pop()
             parts.append(f"{_character(item)}-{_character(items.pop())}")

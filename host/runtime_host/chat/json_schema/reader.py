@@ -5,8 +5,8 @@ from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..keywords import KEYWORDS, Path, Place, Schema, Unenforceable, follow
-from .algebra import Algebra, TooComplex, constants
+from ..keywords import KEYWORDS, Path, Place, Schema, TooComplex, Unenforceable, follow
+from .algebra import Algebra, constants
 from .branches import ANY_OF_KIND, EVERYTHING, NOTHING, Branch, Contains, Members, Subschema, Term, intersection
 from .formats import ALIASES, BUILT_IN, MAX_EXACT, NUMBER_FORMATS, PATTERNS
 from .numbers import DIGITS, is_read_exactly
@@ -118,8 +118,8 @@ class Reader:
             narrowed = [_unevaluated(each, term, place) if each.kind == kind else each for each in branches]
             return list(filter(self.algebra.is_possible, narrowed))
         try:
-            read = {"array": self._array_fields, "object": self._object_fields}.get(kind)
-            fields = _size_fields(node, place) or (read(node, place, negated) if read else _scalar_fields(node, place))
+            read = {"array": self._array_fields, "object": self._object_fields}.get(kind, _scalar_fields)
+            fields = _size_fields(node, place) or read(node, place, negated)
         except Unenforceable as error:
             fields = {"error": error}
         return self._narrow(branches, Branch(kind, **fields))
@@ -197,7 +197,7 @@ class Reader:
             name = "draft3-time"
         if name not in BUILT_IN and name not in PATTERNS:
             return branches
-        limit = Branch("string", patterns=PATTERNS.get(name, ()), formats=(name,) * (name in BUILT_IN))
+        limit = Branch("string", formats=(name,)) if name in BUILT_IN else Branch("string", patterns=(PATTERNS[name],))
         return self._narrow(branches, Branch("string", inexact=place) if negated else limit)
 
     def _any_of(self, branches: list[Branch], terms: list[Term]) -> list[Branch]:
@@ -206,19 +206,24 @@ class Reader:
 
     def _one_of(self, branches: list[Branch], place: Place, parts: list[Any], negated: bool) -> list[Branch]:
         algebra = self.algebra
-        rivals = [algebra.branches(term) for term in self._terms(place, parts, not negated)]
-        # Indexing the constants keeps a long list of titled values from costing the square of its length.
-        owners: dict[tuple[str, Any], list[int]] = {}
-        for index, rival in enumerate(rivals):
-            for branch in rival:
-                for value in [...] if branch.values is None else branch.values:
-                    owners.setdefault((branch.kind, value), []).append(index)
+        rivals = [
+            (index, branch, algebra.tags(branch))
+            for index, term in enumerate(self._terms(place, parts, not negated))
+            for branch in algebra.branches(term)
+        ]
         kept = []
         for index, term in enumerate(self._terms(place, parts, negated)):
             for branch in algebra.apply(branches, term):
-                keys = [(branch.kind, value) for value in (..., *(branch.values or ()))]
-                near = range(len(parts)) if branch.values is None else {i for k in keys for i in owners.get(k, ())}
-                kept += algebra.subtract([branch], [b for i in sorted(near) if i != index for b in rivals[i]], place)
+                algebra.charge(len(rivals) // 32)
+                tags = algebra.tags(branch)
+                near = [
+                    rival
+                    for owner, rival, others in rivals
+                    if owner != index
+                    and (branch.values is None or rival.values is None or branch.values.keys() & rival.values.keys())
+                    and not any(key in others and values.isdisjoint(others[key]) for key, values in tags.items())
+                ]
+                kept += algebra.subtract([branch], near, place)
         return algebra.union(kept)
 
     def _if(self, branches: list[Branch], node: Schema, place: Place, negated: bool) -> list[Branch]:
@@ -296,10 +301,10 @@ def _size_fields(node: Schema, place: Place) -> Schema:
     return {f"{place[1][:3]}_size": _count(node, place), "size_place": place}
 
 
-def _scalar_fields(node: Schema, place: Place) -> Schema:
+def _scalar_fields(node: Schema, place: Place, negated: bool) -> Schema:
     keyword, value = place[1], node[place[1]]
     if keyword == "pattern":
-        wanted, unwanted = _patterns(value, place)
+        wanted, unwanted = _patterns(value, place, negated)
         return {"patterns": wanted, "except_patterns": tuple((each, place) for each in unwanted)}
     exclusive = keyword.startswith("exclusive")
     if exclusive and isinstance(value, bool):  # In draft 4 it modifies the plain bound.
@@ -335,10 +340,10 @@ def _count(node: Schema, place: Place) -> int:
     return min(int(value), 2**31 - 1)
 
 
-def _patterns(pattern: Any, place: Place) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _patterns(pattern: Any, place: Place, negated: bool = False) -> tuple[tuple[str, ...], tuple[str, ...]]:
     if not isinstance(pattern, str):
         raise Unenforceable(place, _MALFORMED)
-    wanted, unwanted = translate(pattern)
+    wanted, unwanted = translate(pattern, negated)
     for each in wanted + unwanted:
         if (error := string_error((each,))) and not is_unsatisfiable(error):
             raise Unenforceable(place, error)

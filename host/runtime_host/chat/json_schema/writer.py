@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import chain, combinations, islice, permutations
 from typing import Any
 
-from ..keywords import Place, Schema, Unenforceable
-from .algebra import Algebra, TooComplex
+from ..keywords import Place, Schema, TooComplex, Unenforceable
+from .algebra import Algebra
 from .branches import ANY_OF_KIND, NOTHING, Branch, Constant, Members, Not, Term, both, intersection
 from .numbers import number_schemas
 from .patterns import avoiding, complement_of, escape, is_unsatisfiable, matches, names_rare_control, string_error
@@ -110,7 +110,7 @@ class Writer:
         return options[0] if len(options) == 1 else {"anyOf": options} if options else False
 
     def _branch(self, branch: Branch) -> list[Schema]:
-        self._algebra.charge(1 + len(branch.properties))
+        self._algebra.charge(1 + len(branch.properties) * max(len(branch.members), 1))
         if branch.error:
             raise branch.error
         if branch.values is not None:
