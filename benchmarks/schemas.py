@@ -76,11 +76,12 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--walks", type=int, default=5, help="for each schema")
     parser.add_argument("--even", action="store_true", help="draw as many from each subset")
-    parser.add_argument("--held-out", action="store_true", help="leave out both draws with seed 0, used for tuning")
+    parser.add_argument("--held-out", action="store_true", help="leave out both draws of each lower seed")
     parser.add_argument("--restore", action="store_true", help="undo the renaming of uniqueItems and format")
     options = parser.parse_args()
-    tuning = [file for even in (False, True) for file in draw(options.folder, 500, 0, even, set())]
-    excluded = {file.name for file in tuning} if options.held_out else set()
+    excluded: set[str] = set()
+    for seed in range(options.seed if options.held_out else 0):
+        excluded |= {file.name for even in (False, True) for file in draw(options.folder, 500, seed, even, excluded)}
     subsets: dict[str, Counter[str]] = defaultdict(Counter)
     for file in draw(options.folder, options.count, options.seed, options.even, excluded):
         subsets[subset_of(file)].update(measure(file, options.walks, options.restore))

@@ -24,6 +24,16 @@ CASES = {
         {"type": "object", "oneOf": [{"properties": {"tag": {"const": n}}, "required": ["tag"]} for n in range(300)]},
         [{"tag": 299}, {"tag": 300}],
     ),
+    "a class without quotes": (TEXT | {"pattern": r'^[^,"\\]+$'}, ["a b", 'a"b', "a\\b", "a,b"]),
+    "a pattern that only listed keys match": (
+        {
+            "properties": {"a": {}},
+            "patternProperties": {"^a$": NUMBER},
+            "additionalProperties": False,
+            "type": "object",
+        },
+        [{"a": 1}, {"a": ""}, {"b": 1}],
+    ),
     "if": (
         SHAPE
         | {

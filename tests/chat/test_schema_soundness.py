@@ -9,14 +9,14 @@ from runtime_host.chat import RequestError
 from runtime_host.chat.schemas import json_rule
 from support.grammars import judge, matcher_for, random_walks, validator_for
 
-SCALARS = [None, True, False, 0, 1, 2, -1, 1.5, 0.25, "", "a", "ab", "b", "a\x00"]
+SCALARS = [None, True, False, 0, 1, 2, -1, 1.5, 0.25, "", "a", "ab", "b", "a\x00", 'a"']
 VALUES = [
     *SCALARS,
     *([], [1], ["a"], [1, 1], [1, "a"], ["a", "b"], [[]], [None, 2, 2]),
     *({}, {"a": 1}, {"a": "a"}, {"b": None}, {"a": 1, "b": "b"}, {"a": {"a": 1}}, {"c": 1}, {"a": [1], "c": "a"}),
 ]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
-PATTERNS = ["^a", "b", "^[ab]+$", "^(?!a)", "^.$", r"^\S*$"]
+PATTERNS = ["^a", "b", "^[ab]+$", "^(?!a)", "^.$", r"^\S*$", '^[^"]*$']
 
 
 def random_schema(rng, depth):

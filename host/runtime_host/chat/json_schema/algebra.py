@@ -142,8 +142,7 @@ class Algebra:
             if any(pattern in branch.patterns for pattern, _ in branch.except_patterns):
                 return False
             self.charge(20)
-            high_size = None if branch.max_size == math.inf else int(branch.max_size)
-            return not is_unsatisfiable(string_error(branch.patterns, branch.formats, branch.min_size, high_size))
+            return not is_unsatisfiable(_string_error(branch))
         return True
 
     def tags(self, branch: Branch) -> dict[str, set[tuple[str, Any]]]:
@@ -174,7 +173,9 @@ class Algebra:
         else:
             parts = [intersection(branch, part) for part in self._violations(branch, other, place)]
         self.charge(5 * len(parts))
-        parts = [replace(branch, inexact=place) if _is_too_negated(part) else part for part in parts]
+        parts = [
+            replace(branch, inexact=place) if _is_too_negated(part) or _is_too_hard(part) else part for part in parts
+        ]
         if other.inexact or other.error:
             parts.append(replace(common, inexact=place))
         return list(filter(self.is_possible, parts))
@@ -227,6 +228,17 @@ class Algebra:
         )
         if not closed and any(each.term and each not in branch.members for each in other.members):
             yield Branch("object", inexact=place)
+
+
+def _string_error(branch: Branch) -> str:
+    high = None if branch.max_size == math.inf else int(branch.max_size)
+    return string_error(branch.patterns, branch.formats, branch.min_size, high)
+
+
+def _is_too_hard(branch: Branch) -> bool:
+    """Whether llguidance gives up on finding a string that meets it."""
+    error = _string_error(branch) if branch.patterns or branch.formats else ""
+    return bool(error) and not is_unsatisfiable(error)
 
 
 def _is_too_negated(branch: Branch) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection
 from functools import lru_cache
 from itertools import accumulate, takewhile
 
+import regex
+
 from ..compiling import compile_error, json_source
 from ..keywords import TooComplex
 
@@ -101,13 +103,31 @@ def complement_of(texts: Collection[str]) -> str:
     return f"^({'|'.join(options)})$"
 
 
+def for_json(pattern: str) -> str:
+    r"""llguidance lets \" and \\ through any class that has every control character, so such a class loses U+0000."""
+
+    def mended(token: str) -> str:
+        if not token.startswith("["):
+            return token
+        members = regex.sub(r"\\x\{(\w+)\}", lambda code: f"\\U{code[1]:0>8}", token)
+        if not regex.fullmatch(members, "\0") or regex.fullmatch(f"{members}+", '"\\'):
+            return token
+        return token[:-1] + r"\x{0}]" if token.startswith("[^") else token.replace(r"\x{0}-", r"\x{1}-")
+
+    try:
+        return "".join(map(mended, _TOKEN.findall(pattern)))
+    except regex.error as error:
+        raise TooComplex(f"a character class cannot be read: {error}") from None
+
+
 def names_rare_control(pattern: str) -> bool:
     r"""Whether a translated pattern asks for a character that JSON can only write with \u."""
     return any(_RARE_CONTROL.findall(pattern))
 
 
 def matches(pattern: str, text: str, keyword: str = "pattern") -> bool:
-    return _tester(keyword, pattern)(text)
+    is_quoted = keyword == "pattern" and ('"' in text or "\\" in text)
+    return _tester(keyword, for_json(pattern) if is_quoted else pattern)(text)
 
 
 @lru_cache(maxsize=1024)

@@ -11,7 +11,16 @@ from ..keywords import Place, Schema, TooComplex, Unenforceable
 from .algebra import Algebra
 from .branches import ANY_OF_KIND, NOTHING, Branch, Constant, Members, Not, Term, both, intersection
 from .numbers import number_schemas
-from .patterns import avoiding, complement_of, escape, is_unsatisfiable, matches, names_rare_control, string_error
+from .patterns import (
+    avoiding,
+    complement_of,
+    escape,
+    for_json,
+    is_unsatisfiable,
+    matches,
+    names_rare_control,
+    string_error,
+)
 from .reader import MAX_DEPTH
 
 MAX_KEYS = 5000
@@ -126,7 +135,7 @@ class Writer:
     def _string(self, branch: Branch) -> Schema:
         patterns = _all_patterns(branch)
         self.needs_escapes |= any(map(names_rare_control, patterns))
-        parts = [{"format": name} for name in branch.formats] + [{"pattern": pattern} for pattern in patterns]
+        parts = [{"format": name} for name in branch.formats] + [{"pattern": for_json(pattern)} for pattern in patterns]
         return {"type": "string"} | _sizes(branch, "Length") | ({"allOf": parts} if parts[1:] else dict(*parts))
 
     def _arrays(self, branch: Branch) -> list[Schema]:
@@ -233,6 +242,7 @@ class Writer:
                 if self._algebra.is_empty(both(term, groups[pattern])) and not self._algebra.is_empty(term):
                     place = branch.names[0][1] if branch.names else branch.members[0].place
                     raise Unenforceable(place, "a listed key and the unlisted keys like it share no value")
+        patterns = {for_json(pattern): value for pattern, value in patterns.items() if _leaves_a_key(pattern, keys)}
         return ({"patternProperties": patterns} if patterns else {}) | {"additionalProperties": additional}
 
     def _rest(self, branch: Branch, pattern: str | None) -> Term:
@@ -277,6 +287,12 @@ def _all_patterns(branch: Branch) -> list[str]:
     avoided = [each for pattern, _ in branch.except_patterns for each in avoiding(pattern) or ()]
     patterns = [pattern for pattern in branch.patterns if pattern != "^"] + avoided
     return patterns + ([complement_of(branch.except_values)] if branch.except_values else [])
+
+
+def _leaves_a_key(pattern: str, listed: list[str]) -> bool:
+    """If the pattern matches only listed keys, llguidance allows a comma that no key can follow."""
+    taken = [key for key in listed if matches(pattern, key)]
+    return not is_unsatisfiable(string_error((pattern, complement_of(taken)) if taken else (pattern,)))
 
 
 def _name_pattern(names: list[Branch], place: Place) -> str | None:
