@@ -10,6 +10,7 @@ from typing import Any
 from ..keywords import Place, Schema, TooComplex, Unenforceable
 from .algebra import Algebra
 from .branches import ANY_OF_KIND, NOTHING, Branch, Constant, Members, Not, Term, both, intersection
+from .formats import PATTERNS
 from .numbers import number_schemas
 from .patterns import (
     avoiding,
@@ -135,7 +136,12 @@ class Writer:
     def _string(self, branch: Branch) -> Schema:
         patterns = _all_patterns(branch)
         self.needs_escapes |= any(map(names_rare_control, patterns))
-        parts = [{"format": name} for name in branch.formats] + [{"pattern": for_json(pattern)} for pattern in patterns]
+        # chat/formats reads this schema, so a plain date keeps its name. With more limits, llguidance gives up on both.
+        is_plain = not branch.min_size and branch.max_size == math.inf
+        dates = [name for name in ("date", "date-time", "time") if is_plain and patterns == [PATTERNS[name]]]
+        parts = [{"format": name} for name in (*branch.formats, *dates)] + [
+            {"pattern": for_json(pattern)} for pattern in patterns
+        ]
         return {"type": "string"} | _sizes(branch, "Length") | ({"allOf": parts} if parts[1:] else dict(*parts))
 
     def _arrays(self, branch: Branch) -> list[Schema]:
