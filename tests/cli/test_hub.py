@@ -15,8 +15,9 @@ import pytest
 
 from support.adapters import save_adapter
 from support.chat_models import chat_model
+from support.embedders import save_embedder
 from support.gguf_files import converted, vocabulary, write
-from support.servers import command
+from support.servers import command, serving
 from support.terminals import terminal
 from support.text_models import save_text_model
 from support.tiny_models import save_tiny_model
@@ -195,3 +196,16 @@ def test_safetensors_win_over_a_gguf_file_that_was_pulled_from_beside_them(hub, 
     hub.files["m-Q4_K_M.gguf"] = b"m-Q4_K_M"
     pulled_text("org/model:Q4_K_M", hub, tmp_path)
     assert Path(pull("org/model", hub.server_port, tmp_path).stdout.strip(), "model.safetensors").exists()
+
+
+def test_a_pulled_encoder_with_no_files_of_sentence_transformers_is_served_by_name(hub, tmp_path, monkeypatch):
+    hub.files = {
+        file.name: file.read_bytes() for file in save_embedder(tmp_path / "plain", "distilbert", None).iterdir()
+    }
+    assert pull("org/model", hub.server_port, tmp_path).returncode == 0
+    hub.requests.clear()
+    for name, value in using(hub.server_port, tmp_path).items():
+        monkeypatch.setenv(name, value)
+    with serving(save_embedder(tmp_path / "other", "bert"), "--backend", "reference") as server:
+        assert len(server.client.embeddings.create(model="org/model", input="tea").data[0].embedding) == 64
+    assert hub.requests == []

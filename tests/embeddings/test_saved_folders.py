@@ -54,6 +54,20 @@ def test_a_rerankers_config_of_any_age(tmp_path, removed, added):
     np.testing.assert_allclose(results(tmp_path, PAIRS), wanted[:, None], atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("distilbert", {"max_seq_length": 50}),
+        ("bert", {"max_seq_length": None, "do_lower_case": None}),
+        ("bert", {"tokenizer_args": {"model_max_length": 50}}),
+        ("bert", {"max_seq_length": 70, "processor_kwargs": {"model_max_length": 50}}),
+    ],
+)
+def test_the_window_is_the_librarys_wherever_it_is_stated(tmp_path, name, content):
+    write(save_embedder(tmp_path, "bert") / f"sentence_{name}_config.json", content)
+    assert load_embedding(tmp_path).context == SentenceTransformer(str(tmp_path), device="cpu").max_seq_length
+
+
 def test_the_first_layout_of_sentence_transformers_is_named(tmp_path):
     write(tmp_path / "config.json", {"__version__": "1.0.2"})
     write(tmp_path / "modules.json", [{"path": "0_Transformer", "type": "sentence_transformers.models.Transformer"}])

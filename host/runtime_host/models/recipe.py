@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, RootModel, model_validator
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, RootModel, model_validator
 
 from runtime_host.spec import Activation, LoadError, Map, Op, RMSNorm, Vectors, Weight, columns
 
@@ -12,7 +12,7 @@ from .checkpoint import Checkpoint, Document, read_json
 from .encoder import Blocks
 from .shards import read_shards
 
-MODULES = "modules.json"
+MODULES, READING = "modules.json", "sentence_bert_config.json"
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 _SWITCHES: Mapping[str, Mode] = {
     "cls_token": "cls",
@@ -64,16 +64,17 @@ class Wording(BaseModel):
         return self
 
 
-class Reading(BaseModel):
-    """sentence_bert_config.json."""
-
-    max_seq_length: PositiveInt | None = None
-    do_lower_case: bool = False
-    processing_kwargs: dict[str, Any] | None = Field(None, max_length=0)
-
-
 class _Tokenizer(BaseModel):
     model_max_length: PositiveFloat | None = None
+
+
+class Reading(BaseModel):
+    """sentence_bert_config.json, which the oldest folders name after their own family."""
+
+    max_seq_length: PositiveInt | None = None
+    do_lower_case: bool | None = None
+    processing_kwargs: dict[str, Any] | None = Field(None, max_length=0)
+    tokenizer: _Tokenizer = Field(_Tokenizer(), validation_alias=AliasChoices("processor_kwargs", "tokenizer_args"))
 
 
 class _OfVectors(BaseModel):
@@ -106,7 +107,7 @@ class Recipe(NamedTuple):
         normalised = bool(self.after) and self.after[-1].kind == "Normalize" and not self.wording.truncate_dim
         prompts = {name: text or "" for name, text in self.wording.prompts.items()}
         default = prompts.get(self.wording.default_prompt_name or "", "")
-        return Vectors(dimensions, normalised, prompts, default, self.reading.do_lower_case)
+        return Vectors(dimensions, normalised, prompts, default, bool(self.reading.do_lower_case))
 
     def finish(self, x: Op) -> Op:
         """Take pooled vectors through the modules."""
@@ -131,8 +132,9 @@ def read_recipe(folder: Path) -> Recipe:
     modules = read_modules(folder) if (folder / MODULES).exists() else []
     pooling = read_json(modules[1].folder / "config.json", Pooling) if modules[1:] else None
     wording = _optional(folder / "config_sentence_transformers.json", Wording)
-    reading = _optional(folder / "sentence_bert_config.json", Reading)
-    longest = reading.max_seq_length or _optional(folder / "tokenizer_config.json", _Tokenizer).model_max_length
+    reading = _optional(min(folder.glob("sentence_*_config.json"), default=folder / READING, key=_is_older), Reading)
+    longest = reading.tokenizer.model_max_length or reading.max_seq_length
+    longest = longest or _optional(folder / "tokenizer_config.json", _Tokenizer).model_max_length
     return Recipe(wording, reading, longest, pooling, modules[2:])
 
 
@@ -164,6 +166,10 @@ def read_modules(folder: Path) -> list[Module]:
             raise LoadError(f"{MODULES} puts its {kind} at {listed.path!r}, which is not supported")
         modules.append(Module(kind, folder / path))
     return modules
+
+
+def _is_older(file: Path) -> bool:
+    return file.name != READING
 
 
 def _optional(file: Path, schema: type[Document]) -> Document:

@@ -134,7 +134,8 @@ def _fetch(model: str, update: bool) -> Path:
 
     with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
         folder = Path(snapshot_download(model, allow_patterns=NEEDED, local_files_only=True))
-        if not update and _has_weights(folder) and _has_settings(folder) and any(folder.glob("tokenizer*")):
+        whole = _is_listed(model) or (_has_settings(folder) and any(folder.glob("tokenizer*")))
+        if not update and whole and _has_weights(folder):
             return folder
     if not update and (file := _cached_gguf(model, "")):
         return file
@@ -204,6 +205,15 @@ def _downloading(model: str) -> Iterator[Callable[[str, list[str]], Path]]:
         problem = f"{model} is not a folder, is not fully cached, and cannot be downloaded"
         advice = "Check the name, the network and the disk's room, and try again. Finished files are kept."
         raise LoadError(f"{problem}: {explain(error.__cause__ or error).rstrip('.')}. {advice}") from error
+
+
+def _is_listed(model: str) -> bool:
+    """Whether the cache has the repository's list of files, against which `snapshot_download` checks a snapshot."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return bool(get_cached_repo_tree(model))
+    return False
 
 
 def _has_weights(folder: Path) -> bool:
