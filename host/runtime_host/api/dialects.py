@@ -111,6 +111,8 @@ INFILL_MIN_P = 0.5
 def in_our_names(body: Json) -> tuple[Json, dict[str, str]]:
     """The body with our name for each field, and the caller's own name for those that it spelt otherwise."""
     refuse(body, UNSUPPORTED)
+    if body.get("max_completion_tokens") is not None:
+        body = body | {"max_tokens": None}  # OpenAI's newer name replaces its older one, which clients still send too.
     fields = {name: value for name, value in body.items() if name not in UNSET or _given(body, name) is not None}
     sent: dict[str, str] = {}
     for name, spelling, value in _spellings(body):

@@ -38,6 +38,7 @@ SAME = [
     ({"repeat_last_n": 64}, {}),
     *[({name: 7}, {"max_tokens": 7}) for name in ("n_predict", "num_predict", "max_new_tokens", "max_output_tokens")],
     ({"max_completion_tokens": 7, "n_predict": -1}, {"max_tokens": 7}),
+    ({"max_completion_tokens": 7, "max_tokens": 9}, {"max_tokens": 7}),
     ({"stop_sequences": ["<s>"]}, {"stop_token_ids": [BOS]}),
     ({"random_seed": 9}, {"seed": 9}),
     ({"logit_bias": [[50, 2.5], [60, 0]]}, {"logit_bias": {"50": 2.5, "60": 0}}),
