@@ -216,6 +216,8 @@ class Model:
 
     def _generation(self, request: Request) -> Generation:
         biases = token_rules.biases(request, self.vocabulary)
+        # The model's own biases are its suppress_tokens, which may name rows that a trimmed head lacks.
+        biases = {token: bias for token, bias in self._sampling.logit_bias if token < self.info.vocabulary} | biases
         banned = token_rules.banned_tokens(request, self.vocabulary)
         self.check_tokens([*biases, *banned], "logit_bias")
         self.check_tokens(request.stop_token_ids, "stop_token_ids")
