@@ -44,12 +44,16 @@ def conversation(said="hi", result="sunny"):
     ]
 
 
-def in_words(message):
+def in_words(message, has_tags):
     """A message as a template that knows no tools is given it."""
     if "tool_calls" in message:
-        return turn("assistant", f"<tool_call>\n{json.dumps(CALL['function'], ensure_ascii=False)}\n</tool_call>")
+        call = json.dumps(CALL["function"], ensure_ascii=False)
+        return turn(
+            "assistant", f"<tool_call>\n{call}\n</tool_call>" if has_tags else f"<tool_call>[{call}]</tool_call>"
+        )
     if message["role"] == "tool":
-        return turn("user", f"<tool_response>\n{message['content']}\n</tool_response>")
+        reminder = "Tell me the answer in a sentence or more, unless my request has a further step."
+        return turn("user", f"The tool weather returned:\n{message['content']}\n\n{reminder}")
     return message
 
 
@@ -72,7 +76,7 @@ class Chat:
 
     def reference(self, messages, **variables):
         if not re.search(r"\btool_calls\b", self.tokenizer.chat_template):
-            messages = [in_words(message) for message in messages]
+            messages = [in_words(message, "<tool_call>" in self.spellings) for message in messages]
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, **variables)["input_ids"]
 
     def controls(self, ids):

@@ -2,11 +2,11 @@
 
 from .constraints import StructuralTags
 from .formats import harmony
-from .formats.catalogue import CHANNELS, START
+from .formats.catalogue import CHANNELS, START, Thinking
 from .formats.layout import Layout
 from .formats.markers import Markers
 from .formats.shapes import arguments_schema
-from .request import NamedTool, Request
+from .request import Message, NamedTool, Request
 from .template import Template
 from .vocabulary import Vocabulary
 
@@ -15,7 +15,8 @@ def plan_reply(request: Request, template: Template | None, prompt: str, vocabul
     """None for plain text, which needs no parser and no grammar. A completion has no `template`."""
     thinking = template.thinking if template else None
     channels = thinking == CHANNELS
-    answering = request.continues and request.messages[-1].content
+    resumed = thinking and request.continues and _stops_in_thought(request.messages[-1], thinking)
+    answering = request.continues and request.messages[-1].content and not resumed
     if thinking and (answering or prompt.rstrip().endswith((thinking.close, thinking.close + thinking.gap))):
         thinking = None
     calls = template.calls if template and request.tools else None
@@ -26,7 +27,6 @@ def plan_reply(request: Request, template: Template | None, prompt: str, vocabul
     spellings += [harmony.SPELLINGS] if channels else [thinking.spellings] if thinking else []
     if isinstance(constraint, StructuralTags):
         spellings += [structure.begin + structure.end for structure in constraint.structures]
-    resumed = request.continues and request.messages[-1].reasoning_content
     named = choice.name if isinstance(choice, NamedTool) else None
     tools = [tool for tool in request.tools if choice != "none" and named in (None, tool.name)]
     if thinking and channels and tools:  # The next message may be a call, so its channel is left to the model.
@@ -43,6 +43,13 @@ def plan_reply(request: Request, template: Template | None, prompt: str, vocabul
         schemas={tool.name: arguments_schema(tool) for tool in tools},
         channels=channels,
     )
+
+
+def _stops_in_thought(message: Message, thinking: Thinking) -> bool:
+    """A client may send the start of a thought as reasoning, or as content that spells the marker."""
+    if not message.content:
+        return bool(message.reasoning_content)
+    return message.content.lstrip().startswith(thinking.open) and thinking.close not in message.content
 
 
 def grammar_need(request: Request) -> str | None:

@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
@@ -18,14 +19,17 @@ from runtime_host.spec import LoadError
 
 from .checked import RequestError
 from .controls import Controls
-from .formats.catalogue import Calls, thinking_of
-from .formats.history import GENERIC_TAGS, History, Turn
+from .effort import Effort
+from .formats.abilities import Abilities, Render
+from .formats.catalogue import CHANNELS, Calls, thinking_of
+from .formats.history import GENERIC_TAGS, History
 from .images import MARK
 from .request import Message, Request, Tool
+from .turns import PROBE, Turn, TurnOrder
 
 SYSTEM_ROLES = ("system", "developer")
 UNTRUSTED_ROLES = ("user", "tool")
-PROBE = "Mind the gap"
+ASKING = [{"role": "user", "content": PROBE}]
 DATE_CODE = re.compile(r"%%|(%[-_0^#:]*[EO]?[A-Za-z])")
 DATE_MACRO = (
     "{% macro strftime_now(format) %}{% set so_far = namespace(text=format) %}"
@@ -45,15 +49,9 @@ def read_template(file: Path) -> str:
     return source
 
 
-def _effort_variables(effort: str | None) -> dict[str, Any]:
-    if effort == "none":
-        return {"enable_thinking": False}
-    return {"enable_thinking": True, "reasoning_effort": effort} if effort else {}
-
-
 def _in_parts(turn: Turn) -> Turn:
     """Each image is a part, and its mark begins the text after it."""
-    first, *rest = MARK.split(turn["content"])
+    first, *rest = MARK.split(turn["content"] or "")
     parts = [{"type": "text", "text": first}] if first or not rest else []
     for mark, text in zip(rest[::2], rest[1::2], strict=True):
         parts += {"type": "image"}, {"type": "text", "text": mark + text}
@@ -72,16 +70,19 @@ class Template:
         self.thinking = thinking_of(source)
         self._reserved = {"messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
         self._only_parts = False
-        if not self._shows("user"):  # A vision model's template may take a string for an empty list of parts.
+        if PROBE not in self._sample(ASKING):  # A vision model's template may take a string for an empty list of parts.
             self._only_parts = True
-            self._only_parts = self._shows("user")
-        self._leading_system = self._shows("system", "user")
-        self._later_system = self._shows("user", "assistant", "system", "user")
-        self._repeated_user = self._shows("user", "user")
+            self._only_parts = PROBE in self._sample(ASKING)
+        self._order = TurnOrder(self._sample)
 
     @cached_property
     def history(self) -> History:
-        return History(partial(self._apply, {}), self._tokenizer.get_added_vocab())
+        abilities = Abilities(self._apply, self._source, self._tokenizer.get_added_vocab())
+        return History(abilities, self._order, self.controls)
+
+    @cached_property
+    def _effort(self) -> Effort:
+        return Effort(partial(self._sample, ASKING), harmony=self.thinking == CHANNELS)
 
     @property
     def calls(self) -> Calls:
@@ -91,7 +92,7 @@ class Template:
     def _takes_parts(self) -> bool:
         """Else it may print Python's spelling of the list."""
         with suppress(Exception):
-            text = self._applied({}, [_in_parts({"role": "user", "content": PROBE})])
+            text = self._applied([*map(_in_parts, ASKING)])
             return PROBE in text and "'type'" not in text
         return False
 
@@ -102,23 +103,48 @@ class Template:
         """The prompt's text, for `controls.encode`."""
         if clash := self._reserved.intersection(request.chat_template_kwargs):
             raise RequestError(f"chat_template_kwargs may not set {min(clash)}.", "chat_template_kwargs")
-        variables = _effort_variables(request.reasoning_effort) | request.chat_template_kwargs
+        variables = self._effort.variables(request.reasoning_effort, request.chat_template_kwargs)
         if self.prints_date:
             variables["strftime_steps"] = self._date_steps(request)
-        apply = partial(self._apply, variables | {"add_generation_prompt": generation_prompt})
         try:
-            tools = [self._described(tool) for tool in request.tools if request.tool_choice != "none"]
-            if tools or any(message.tool_calls or message.role == "tool" for message in request.messages):
-                turns = self._turns(request.messages, self.history.instructions(tools))
-                text = self.history.render(turns, tools, apply)
-            else:
-                text = apply(self._turns(request.messages))
+            if request.continues and generation_prompt:
+                return self._continued(request, variables)
+            return self._rendered(request, request.messages, variables, generation_prompt)
         except Exception as error:
             reason = self.controls.mend(explain(error))
             raise RequestError(f"The chat template refused these messages: {reason}", "messages") from error
+
+    def _rendered(
+        self, request: Request, messages: Sequence[Message], variables: dict[str, Any], generation_prompt: bool
+    ) -> str:
+        apply: Render = partial(self._apply, **variables, add_generation_prompt=generation_prompt)
+        tools = [self._described(tool) for tool in request.tools if request.tool_choice != "none"]
+        if tools or any(message.tool_calls or message.role == "tool" for message in messages):
+            turns = self._order.fit(self._turns(messages, self.history.instructions(tools)), generation_prompt)
+            text = self.history.render(request, turns, tools, apply)
+        else:
+            text = apply(self._order.fit(self._turns(messages), generation_prompt))
         if self.thinking and variables.get("enable_thinking") is False and self.thinking.left_open(text):
             return text + self.thinking.close + self.thinking.gap  # This template has no switch.
         return text
+
+    def _continued(self, request: Request, variables: dict[str, Any]) -> str:
+        """The prompt up to the end of the last message's text, which is kept exactly, white space and all."""
+        *before, last = request.messages
+        thinking = self.thinking
+        opens_thought = thinking is not None and last.content.lstrip().startswith(thinking.open)
+        if last.content and not opens_thought:
+            # The template writes all that comes before an answer, such as an empty thought or the name of a channel.
+            tag = secrets.token_hex()
+            text = self._rendered(request, [*before, last.model_copy(update={"content": tag})], variables, False)
+            if tag in text:
+                return text[: text.index(tag)] + last.content
+        text = self._rendered(request, before, variables, True)
+        if thinking and opens_thought:
+            return (text[: text.rindex(thinking.open)] if thinking.left_open(text) else text) + last.content.lstrip()
+        if thinking and last.reasoning_content and not last.content:
+            return text + ("" if thinking.left_open(text) else thinking.opening) + last.reasoning_content
+        return text + last.content
 
     def boundaries(self, request: Request, text: str, tokens: Sequence[int]) -> list[int]:
         """Where the first message ends, the last one begins, and the generation prompt begins.
@@ -144,48 +170,36 @@ class Template:
         return {"type": "function", "function": self.controls.defuse_all(function)}
 
     def _turns(self, messages: Sequence[Message], instructions: Sequence[str] = ()) -> list[Turn]:
-        """Merge the leading system messages. Later ones become a user's text, and users' turns join, where needed."""
+        """Merge the leading system messages, and keep users and tools from spelling control tokens."""
         leading = [message.content for message in takewhile(lambda each: each.role in SYSTEM_ROLES, messages)]
         system = [*leading, *instructions]
-        merged = [Message(role="system", content="\n\n".join(system))] if system else []
-        turns: list[Turn] = []
-        after_recast = False
-        for message in [*merged, *messages[len(leading) :]]:
-            turn, recast = message.model_dump(exclude_none=True), False
-            if message.role in SYSTEM_ROLES:
-                recast = not (self._later_system if turns else self._leading_system)
-                turn["role"] = "user" if recast else "system"
-            elif message.role in UNTRUSTED_ROLES:
+        turns: list[Turn] = [{"role": "system", "content": "\n\n".join(system)}] if system else []
+        for message in messages[len(leading) :]:
+            turn = message.model_dump(exclude_none=True)
+            if message.role in UNTRUSTED_ROLES:
                 turn |= {key: self.controls.defuse(text) for key, text in turn.items() if isinstance(text, str)}
-                turn["role"] = message.role
             if message.tool_calls:
                 turn["tool_calls"] = self.controls.defuse_all(turn["tool_calls"])
-            joins = recast or after_recast or not self._repeated_user
-            if joins and turns and turns[-1]["role"] == turn["role"] == "user":
-                turns[-1]["content"] += "\n\n" + turn["content"]
-            else:
-                turns.append(turn)
-            after_recast = recast
+            turns.append(turn | {"role": "system" if message.role in SYSTEM_ROLES else message.role})
         return turns
 
-    def _apply(self, variables: Mapping[str, Any], turns: list[Turn], tools: list[Turn] | None = None) -> str:
-        parted = self._only_parts or (any(MARK.search(turn["content"]) for turn in turns) and self._takes_parts)
-        return self._applied(variables, [*map(_in_parts, turns)] if parted else turns, tools)
+    def _apply(self, turns: list[Turn], /, **variables: Any) -> str:
+        has_images = any(MARK.search(turn["content"] or "") for turn in turns)
+        parted = self._only_parts or (has_images and self._takes_parts)
+        return self._applied([*map(_in_parts, turns)] if parted else turns, **variables)
 
-    def _applied(self, variables: Mapping[str, Any], turns: list[Turn], tools: list[Turn] | None = None) -> str:
+    def _applied(self, turns: list[Turn], /, **variables: Any) -> str:
         text: str = self._tokenizer.apply_chat_template(
-            turns, tools, chat_template=self._source, tokenize=False, **{"add_generation_prompt": True, **variables}
+            turns, chat_template=self._source, tokenize=False, **{"add_generation_prompt": True, **variables}
         )
         return text
 
-    def _shows(self, *roles: str) -> bool:
-        """Whether the template takes the last two of these turns. Some refuse such an order, and some drop a turn."""
-        turns = [{"role": role, "content": f"{PROBE} {index}"} for index, role in enumerate(roles)]
+    def _sample(self, turns: list[Turn], variables: dict[str, Any] | None = None) -> str:
+        """The prompt for these turns, or "" if the template refuses them."""
         try:
-            text = self._apply({}, turns)
-            return all(turn["content"] in text for turn in turns[-2:])
+            return self._apply(turns, **variables or {})
         except TemplateSyntaxError as error:
             line = error.lineno - self.prints_date
             raise LoadError(f"Line {line} of the chat template is invalid: {error.message}") from error
         except Exception:
-            return False
+            return ""

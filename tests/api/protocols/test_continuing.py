@@ -19,6 +19,7 @@ def test_the_reply_holds_only_the_new_text(server, saying):
 def test_every_protocol_and_count_has_the_same_prompt(server, admitted):
     tokens = server.call("/tokenize", BODIES[CHAT])[1]["tokens"]
     assert [admitted(path, body)["tokens"] for path, body in BODIES.items()] == [tokens] * 3
+    assert admitted(CHAT, BODIES[CHAT])["text"].endswith("One, two,")
     assert server.call(f"{MESSAGES}/count_tokens", BODIES[MESSAGES])[1] == {"input_tokens": len(tokens)}
     as_vllm = {"continue_final_message": True, "add_generation_prompt": False}
     assert admitted(CHAT, BODIES[CHAT] | as_vllm)["tokens"] == tokens

@@ -110,6 +110,11 @@ class Thinking(NamedTuple):
     after_answer: tuple[str, ...] = ()
     """The model may end its reply with these. They are no part of the answer."""
 
+    @property
+    def opening(self) -> str:
+        """All that a model writes before its reasoning."""
+        return self.open + (self.label or "\n" * (self.open == "<think>"))
+
     def left_open(self, prompt: str) -> bool:
         return prompt.rstrip().endswith((self.open, self.open + self.label.rstrip()))
 
