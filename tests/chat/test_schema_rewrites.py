@@ -5,7 +5,7 @@ import json
 import pytest
 
 from runtime_host.chat import RequestError
-from runtime_host.chat.schemas import json_rule
+from runtime_host.chat.schemas import json_rule, regex_rule
 from support.grammars import judge, matcher_for, random_walks, validator_for
 
 DRAFT = {number: {"$schema": f"http://json-schema.org/draft-0{number}/schema#"} for number in (3, 4, 7)}
@@ -137,3 +137,33 @@ def test_a_loose_schema_loses_only_what_a_strict_one_is_refused_for(schema, good
 def test_a_schema_that_negates_itself_is_answered():
     schema = {"not": {"properties": {"c": {"$ref": "#"}}, "dependentRequired": {"a": ["a"]}}}
     assert not judge(json_rule(schema, False, "schema"))("1")
+
+
+@pytest.mark.parametrize(
+    "pattern", ["a{100000000}", "x|y(a{1000}?b){1000,}", "(é{30000})?", "a{15000}(b{6000}|c{7000})"]
+)
+def test_a_pattern_that_requires_an_enormous_run_is_refused_before_the_reply(pattern):
+    with pytest.raises(RequestError, match="requires a run of over 20000"):
+        regex_rule(pattern, "regex")
+    for schema in (TEXT | {"pattern": f"^({pattern})$"}, {"patternProperties": {pattern: NUMBER}}):
+        with pytest.raises(RequestError, match=r'"pattern\w*" at #: it requires a run'):
+            json_rule(schema, True, "schema")
+    assert judge(json_rule(TEXT | {"pattern": pattern}, False, "schema"))('"z"')
+
+
+@pytest.mark.parametrize("pattern", ["a{1,100000000}", "(b{15000})?a(c{15000})*", "b{15000}|c{15000}|a", r"a|\{99999}"])
+def test_a_pattern_may_allow_more_than_it_may_require(pattern):
+    assert judge(json_rule(TEXT | {"pattern": f"^({pattern})$"}, True, "schema"))('"a"')
+
+
+def test_a_pattern_takes_a_minimum_length_up_to_the_limit():
+    schema = TEXT | {"pattern": "^a*$", "minLength": 20_000}
+    matcher = matcher_for(json_rule(schema, True, "schema"))
+    assert matcher.compute_ff_bytes() == b'"' + b"a" * 20_000
+    with pytest.raises(RequestError, match='"minLength" at #'):
+        json_rule(schema | {"minLength": 20_001}, True, "schema")
+
+
+def test_an_unclosed_class_in_a_comment_does_not_take_exponential_time():
+    with pytest.raises(RequestError, match="character class"):
+        json_rule(TEXT | {"pattern": "(?x)a#[^" + r"\d" * 200}, True, "schema")

@@ -12,7 +12,7 @@ from .compiling import compile_error, json_source
 from .constraints import Constraint, Grammar, JsonObject, JsonSchema, OneOf, Regex
 from .grammars import DEADLINE_SECONDS, MOST_CHARACTERS
 from .json_schema.algebra import TooManyCombinations
-from .json_schema.patterns import escape
+from .json_schema.patterns import escape, length_error
 from .json_schema.reader import Reader
 from .json_schema.writer import Writer
 from .keywords import Place, TooComplex, Unenforceable
@@ -58,7 +58,10 @@ def regex_rule(pattern: str, param: str) -> str:
     _check_text(pattern, param)
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
         raise RequestError(f"Cannot use {param}: it ends in a backslash.", param)
-    return _checked(f"/{regex_to_lark(pattern or '()', 'dw')}/", param)
+    rule = _checked(f"/{regex_to_lark(pattern or '()', 'dw')}/", param)
+    if error := length_error(pattern):
+        raise RequestError(f"Cannot use {param}: {error}.", param)
+    return rule
 
 
 def json_rule(schema: Mapping[str, Any] | bool, strict: bool, param: str) -> str:

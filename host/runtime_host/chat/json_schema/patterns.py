@@ -13,6 +13,8 @@ from ..keywords import TooComplex
 
 MAX_PREFIX = 100
 MAX_LOOKAHEADS = 16
+MAX_REQUIRED_LENGTH = 20_000
+"""llguidance works out all the text that a pattern forces, and runs out of lexer states on a much longer run."""
 MAX_COMPLEMENT = 1 << 20
 """The pattern for all strings but some grows with the square of their lengths."""
 _ESCAPE = r"\\(?:u[dD][89abAB]\w\w\\u\w{4}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[pPux]\{[^{}]*\}|c[A-Za-z]|[\s\S])"
@@ -40,7 +42,7 @@ _WIDE = {
 r"""Validators disagree on whether \d, \w and \s go beyond ASCII. A class allows only what all of them allow, so it
 takes the narrow set, and a negated class takes the wide one. In a pattern that must not match, it is the reverse."""
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0", "b": "\b"}
-_RARE_CONTROL = re.compile(r"\[\^(?:\\.|[^\]])*\]|(\\x\{(?:[0-7bef]|1[0-9a-f]|7f)\})")
+_RARE_CONTROL = re.compile(r"\[\^(?:\\.|[^\]\\])*\]?|(\\x\{(?:[0-7bef]|1[0-9a-f]|7f)\})")
 
 
 def translate(pattern: str, negated: bool = False) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -61,6 +63,27 @@ def translate(pattern: str, negated: bool = False) -> tuple[tuple[str, ...], tup
 
 def matches_everything(pattern: str) -> bool:
     return "$" not in _TOKEN.findall(pattern) and matches(pattern, "")
+
+
+def length_error(pattern: str) -> str:
+    """Why a pattern that compiles is refused, if any part of it, even an optional one, requires too much text."""
+    groups: list[list[float]] = [[0]]  # For each open group, the least length of each of its alternatives.
+    last = 0.0
+    for token in _TOKEN.findall(pattern):
+        if token == "|":
+            groups[-1].append(0)
+        elif _opens_group(token):
+            groups.append([0])
+        elif token in ("*", "?") or (token[0] == "{" and len(token) > 1):
+            count = float(token[1:-1].partition(",")[0] or 0)
+            groups[-1][-1] += last * (count - 1)
+            last = 0  # A question mark after a count only makes it lazy.
+        else:
+            last = min(groups.pop()) if token == ")" and groups[1:] else _is_atom(token)
+            groups[-1][-1] += last
+        if groups[-1][-1] > MAX_REQUIRED_LENGTH:
+            return f"it requires a run of over {MAX_REQUIRED_LENGTH} characters"
+    return ""
 
 
 def avoiding(pattern: str) -> list[str] | None:
@@ -161,7 +184,11 @@ def _tester(keyword: str, value: str) -> Callable[[str], bool]:
 
 def _depths(tokens: list[str]) -> list[int]:
     """How many groups are open after each token."""
-    return list(accumulate((token[0] == "(" and token[-1] != ")") - (token == ")") for token in tokens))
+    return list(accumulate(_opens_group(token) - (token == ")") for token in tokens))
+
+
+def _opens_group(token: str) -> bool:
+    return token[0] == "(" and token[-1] != ")"
 
 
 def _options(tokens: list[str]) -> list[list[str]]:

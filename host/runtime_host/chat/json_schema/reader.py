@@ -10,7 +10,7 @@ from .algebra import Algebra, constants
 from .branches import ANY_OF_KIND, EVERYTHING, NOTHING, Branch, Contains, Members, Subschema, Term, intersection
 from .formats import ALIASES, BUILT_IN, MAX_EXACT, NUMBER_FORMATS, PATTERNS
 from .numbers import DIGITS, is_read_exactly
-from .patterns import is_unsatisfiable, matches_everything, string_error, translate
+from .patterns import is_unsatisfiable, length_error, matches_everything, string_error, translate
 from .references import DRAFT_2019, DRAFT_2020, Document
 
 MAX_DEPTH = 64
@@ -346,6 +346,8 @@ def _patterns(pattern: Any, place: Place, negated: bool = False) -> tuple[tuple[
     wanted, unwanted = translate(pattern, negated)
     for each in wanted + unwanted:
         if (error := string_error((each,))) and not is_unsatisfiable(error):
+            raise Unenforceable(place, error)
+        if error := length_error(each):
             raise Unenforceable(place, error)
     return wanted, unwanted
 

@@ -13,6 +13,7 @@ from .branches import ANY_OF_KIND, NOTHING, Branch, Constant, Members, Not, Term
 from .formats import PATTERNS
 from .numbers import number_schemas
 from .patterns import (
+    MAX_REQUIRED_LENGTH,
     avoiding,
     complement_of,
     escape,
@@ -135,6 +136,9 @@ class Writer:
 
     def _string(self, branch: Branch) -> Schema:
         patterns = _all_patterns(branch)
+        if patterns and branch.min_size > MAX_REQUIRED_LENGTH:
+            reason = f"with a pattern, it may be at most {MAX_REQUIRED_LENGTH}"
+            raise Unenforceable(branch.size_place or ((), "schema"), reason)
         self.needs_escapes |= any(map(names_rare_control, patterns))
         # chat/formats reads this schema, so a plain date keeps its name. With more limits, llguidance gives up on both.
         is_plain = not branch.min_size and branch.max_size == math.inf
