@@ -66,3 +66,7 @@ def test_an_option_that_is_not_honoured_is_named(fields, named):
 def test_a_schema_beside_json_object_is_strict_and_an_empty_one_means_any_object():
     assert constraint_of({"response_format": {"type": "json_object", "schema": SCHEMA}}).strict
     assert isinstance(constraint_of({"response_format": {"type": "json_object", "schema": {}}}), JsonObject)
+
+
+def test_a_lone_surrogate_in_a_schema_given_as_a_string_is_read_as_in_a_body():
+    assert constraint_of({"guided_json": r'{"const": "a\ud83d"}'}).json_schema == {"const": "a\ufffd"}

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from pydantic_core import from_json
-
 from runtime_host.chat import Constraint, Grammar, JsonObject, JsonSchema, OneOf, Regex, RequestError, StructuralTags
+from runtime_host.chat.checked import parse_json
 from runtime_host.chat.keywords import KEYWORDS
 
 from .http import Json
@@ -129,7 +128,7 @@ def _without_nulls(fields: Json) -> Json:
 
 def _decoded(text: str) -> Json:
     try:
-        value = from_json(text)
+        value = parse_json(text.encode())
     except ValueError as error:
         raise RequestError(f"The string is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
