@@ -113,8 +113,7 @@ def load_whisper(folder: Path) -> Whisper:
 
 
 def _plain_name(name: str) -> str:
-    """A tensor's name without the prefixes of torch.compile and DistributedDataParallel, whichever class saved it."""
-    name = name.replace("_orig_mod.", "").removeprefix("module.")
+    """A tensor's name as the whole model has it. WhisperModel saves its tensors without the prefix."""
     return f"model.{name}" if name.startswith(("encoder.", "decoder.")) else name
 
 

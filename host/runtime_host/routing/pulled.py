@@ -14,7 +14,8 @@ from runtime_host.models.embedding import embeds
 from runtime_host.models.whisper import is_whisper
 from runtime_host.spec import LoadError
 
-from .resolve import HUB_ID, gguf_models, labelled, offline, resolve
+from .gguf_repos import gguf_models, labelled
+from .resolve import HUB_ID, offline, resolve
 
 KNOWN = {*ARCHITECTURES, *SIGHTED, *FAMILIES, "whisper"}
 

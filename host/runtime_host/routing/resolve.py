@@ -11,9 +11,7 @@ from pathlib import Path
 
 from runtime_host.spec import Artifact, LoadError
 
-from .gguf_repos import DEFAULT_QUANTS, cached_listing, cached_models
-from .gguf_repos import gguf_models as gguf_models
-from .gguf_repos import labelled as labelled
+from .gguf_repos import DEFAULT_QUANTS, cached_listing, cached_models, gguf_models, labelled
 from .plugins import explain
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
