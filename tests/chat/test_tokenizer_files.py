@@ -68,15 +68,21 @@ def prompt(folder, **options):
     return read_model_text(Artifact(folder)).tokenizer.apply_chat_template(user("é"), tokenize=False, **options)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_each_text_file_may_have_a_byte_order_mark_and_crlf(tmp_path, encoding):
+def test_each_text_file_may_have_a_byte_order_mark_and_crlf(tmp_path):
     clean = save_text_model(tmp_path / "clean", template=None, generation={"top_k": 5, "eos_token_id": 3})
     (clean / "chat_template.jinja").write_text(TEMPLATE)
     for file in clean.iterdir():
         folder = shutil.copytree(clean, tmp_path / file.name)
-        (folder / file.name).write_text(file.read_text("utf-8"), encoding, newline="\r\n")
+        (folder / file.name).write_text(file.read_text("utf-8"), "utf-8-sig", newline="\r\n")
         assert (prompt(folder), ids(folder)) == (prompt(clean), ids(clean))
         assert read_model_text(Artifact(folder))[1:] == read_model_text(Artifact(clean))[1:]
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_file_in_another_encoding_is_named(tmp_path, name):
+    (save_text_model(tmp_path) / name).write_text("{}", "utf-16")
+    with pytest.raises(LoadError, match=f"{tmp_path / name} as UTF-8 text"):
+        read_model_text(Artifact(tmp_path))
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"])

@@ -16,10 +16,12 @@ from .vocabulary import load_tokenizer
 
 TEXT_FILES = (
     "config.json",
-    "tokenizer*.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.*",
+    "vocab.json",
+    "vocab.txt",
     "merges.txt",
     "chat_template.jinja",
 )
@@ -31,7 +33,7 @@ OTHER_FAMILY_TOKENS = ("<|begin_of_text|>", "<|endoftext|>")
 def read_tokenizer(folder: Path) -> Any:
     """transformers' tokenizer, with one chat template or none."""
     try:
-        with _in_utf8(folder) as readable:
+        with _without_byte_order_marks(folder) as readable:
             tokenizer = load_tokenizer(readable)
     except LoadError:
         for file in _text_files(folder):  # transformers does not say which file is damaged, or where.
@@ -83,20 +85,20 @@ def temporary_folder(files: Mapping[str, bytes], origin: Path) -> Iterator[Path]
 
 
 def _text_files(folder: Path) -> list[Path]:
-    return [file for pattern in TEXT_FILES for file in folder.glob(pattern)]
+    return [folder / name for name in TEXT_FILES if (folder / name).exists()]
 
 
 @contextmanager
-def _in_utf8(folder: Path) -> Iterator[Path]:
+def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
     """transformers refuses a JSON file that has a byte order mark, and puts a template's mark into every prompt."""
     recoded = {}
     for file in _text_files(folder):
         try:
-            with file.open("rb") as stream:
-                if (encoding := json.detect_encoding(stream.read(4))) != "utf-8":
-                    recoded[file.name] = file.read_text(encoding).encode()
-        except (OSError, ValueError) as error:
-            raise LoadError(f"Cannot read {file}: {explain(error)}") from error
+            content = file.read_bytes().decode("utf-8-sig").encode()
+        except (OSError, UnicodeDecodeError) as error:
+            raise LoadError(f"Cannot read {file} as UTF-8 text: {explain(error)}") from error
+        if len(content) != file.stat().st_size:
+            recoded[file.name] = content
     if not recoded:
         yield folder
         return
