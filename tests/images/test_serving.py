@@ -18,7 +18,7 @@ from support.receipts import answered, changed_fields, replayed
 from support.servers import SHARED_DATA, command, serving
 from support.terminals import terminal
 from support.text_models import user
-from support.vision import asking, data_url, encoded, oracle_inputs, parts, picture, saved, vision_model
+from support.vision import TEMPLATE, asking, data_url, encoded, oracle_inputs, parts, picture, saved, vision_model
 
 SMOL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GREEDY = {"model": "m", "temperature": 0}
@@ -230,3 +230,10 @@ def test_the_published_model_names_the_cat_and_the_rocket():
             content = (SHARED_DATA / "images" / name).read_bytes()
             reply = model.chat(asking(content, "What is in this image?", detail="low"), temperature=0, max_tokens=16)
             assert subject in reply.text.split() or f"{subject}." in reply.text.split()
+
+
+def test_a_turn_is_continued_straight_after_an_image(tmp_path, folder):
+    (template := tmp_path / "short.jinja").write_text(TEMPLATE.replace("{{ message.role }}:", ""))
+    messages = [*asking(picture()), {"role": "assistant", "content": "A"}]
+    with serving(folder, "--alias", "m", "--backend", "cpu_amx", "--threads", 1, "--chat-template", template) as server:
+        assert chat(server, messages, max_tokens=2).usage.completion_tokens

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from runtime_host.serving import Token
-from runtime_host.spec import Finish, Generation, Media, Probe
+from runtime_host.spec import LEAST_STAND_IN, Finish, Generation, Media, Probe
 
 from .draft import Draft
 from .events import Choice, Logprob
@@ -85,7 +85,8 @@ class Writer:
         self._length = len(prompt.echo)
         self._detokenizer = Detokenizer(vocabulary, show_special=not output.skip_special_tokens)
         for token in prompt.tokens[-LEAD_IN:] if prompt.continued else ():
-            self._detokenizer.add(token)
+            if token < LEAST_STAND_IN:  # The rows of an image have no text.
+                self._detokenizer.add(token)
         if prompt.echo:
             (self._draft.add_text if layout else self._plain.append)(prompt.echo)
         if self.scores_prompt:
