@@ -1,9 +1,11 @@
 """A thinking budget closes each format's thought in a way that its grammar allows and its parser reads."""
 
+from itertools import product
+
 import pytest
 
 from runtime_host.chat import Request
-from runtime_host.chat.formats.catalogue import CHANNELS
+from runtime_host.chat.formats.catalogue import CHANNELS, THINK
 from runtime_host.chat.token_rules import thinking_budget
 from runtime_host.executor.grammars import Grammar, Lexicon
 from runtime_host.executor.masks import ThinkingTracker
@@ -49,3 +51,19 @@ def test_harmonys_analysis_is_followed_by_its_final_channel(marker_tokens):
     budget = thinking_budget(request, replies.layout, vocabulary)
     assert ThinkingTracker(budget).forced_after(vocabulary.encode(f"{CHANNELS.open}xxx")) == budget.closing[0]
     assert b"".join(map(vocabulary.piece, budget.closing)).decode() == CHANNELS.close + CHANNELS.gap
+
+
+@pytest.mark.parametrize(
+    ("name", "marker_tokens"),
+    [*product(["HERMES", "QWEN_XML", "GEMMA"], [True, False]), ("DEEPSEEK_V3_1", True), ("DEEPSEEK_V3_2", True)],
+)
+def test_a_thought_that_only_mentions_the_marker_of_a_call_keeps_its_budget(name, marker_tokens):
+    replies = Replies(name, THINK, "<think>", marker_tokens, tools=[{"name": "now"}])
+    encode, marker = replies.vocabulary.encode, replies.calls.marker
+    budget = thinking_budget(Request.parse({"thinking_token_budget": 150}), replies.layout, replies.vocabulary)
+    forced = ThinkingTracker(budget).forced_after
+    for mention in (f"Use {marker} tags.", f"Use {marker}</tool_call>."):
+        assert forced(encode(mention + "x" * 150)[:150]) == budget.closing[0]
+    call = replies.write(("now", {}))
+    for written in (call, call.replace(f"{marker}\n", marker), call.replace(f"{marker}\n", f"{marker} ")):
+        assert forced(encode(written + "x" * 150)[:150]) is None

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from runtime_host.spec import ThinkingBudget
 
 from .checked import RequestError
+from .formats.catalogue import Calls
 from .formats.layout import Layout
 from .request import Request
 from .vocabulary import Vocabulary
@@ -43,8 +44,8 @@ def thinking_budget(request: Request, layout: Layout | None, vocabulary: Vocabul
     start = "" if layout.in_thought else mark(thinking.open).lstrip()
     label = vocabulary.encode_fragment(thinking.label) if start else []
     # Some models open a call without closing their thought, and a forced close would break that call.
-    call_marker = layout.calls.marker if layout.calls and layout.tools and layout.calls.ends_thought else ""
-    ends = tuple(mark(end) for end in (thinking.close, call_marker) if end)
+    openings = _call_openings(layout.calls) if layout.calls and layout.tools and layout.calls.ends_thought else []
+    ends = tuple(map(mark, [thinking.close, *openings]))
     closing = vocabulary.encode_fragment(message)
     if thinking.close in message or not set(closing).isdisjoint(vocabulary.tags.values()):
         raise RequestError("reasoning_budget_message may not hold a control token.", "reasoning_budget_message")
@@ -56,6 +57,12 @@ def thinking_budget(request: Request, layout: Layout | None, vocabulary: Vocabul
     pieces = dict(known[markers]) | layout.markers.by_token
     tokens = request.thinking_token_budget + len(label)
     return ThinkingBudget(tokens, tuple(closing), start, ends, tuple(pieces.items()))
+
+
+def _call_openings(calls: Calls) -> list[str]:
+    """The marker with what follows it in a call, since a thought that only mentions the marker goes on."""
+    first = re.split(r"\s|(?<=[{\[])", (calls.start + calls.before_name).lstrip())[0]
+    return [calls.marker + rest for rest in (first, f" {first}", "\n", "\r", "\t")] if first else [calls.marker]
 
 
 def _tokens_of(key: int | str, vocabulary: Vocabulary) -> list[int]:
