@@ -373,3 +373,10 @@ def test_a_template_that_renders_no_call_is_recognised_from_its_source(template)
 )
 def test_a_format_is_recognised_from_its_instructions(text, name):
     assert calls_described_in(text) == FORMATS.get(name)
+
+
+def test_a_later_turn_compiles_none_of_many_tools_again(monkeypatch):
+    tools = [{"name": f"t{index}", "parameters": {"properties": {f"p{index}": {}}}} for index in range(300)]
+    first = Replies("HERMES", tools=tools)
+    monkeypatch.delattr("runtime_host.chat.schemas._rewrite")
+    assert Replies("HERMES", tools=tools).grammar == first.grammar

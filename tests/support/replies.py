@@ -12,6 +12,7 @@ from runtime_host.chat.draft import Draft
 from runtime_host.chat.formats import catalogue, harmony
 from runtime_host.chat.formats.grammar import reply_grammar
 from runtime_host.chat.formats.parser import Parser
+from runtime_host.chat.formats.taught import TAUGHT_LIST
 from runtime_host.chat.formats.writing import write_calls
 from runtime_host.chat.planning import plan_reply
 from runtime_host.chat.vocabulary import Vocabulary
@@ -20,6 +21,7 @@ from runtime_host.executor.grammars import parser_limits
 from .text_models import EOS, byte_level, user
 
 FORMATS = {name: calls for name, calls in vars(catalogue).items() if isinstance(calls, catalogue.Calls)}
+FORMATS["TAUGHT"] = TAUGHT_LIST
 NOTATIONS = ["HERMES", "QWEN_XML", "GLM", "DEEPSEEK_V3_2", "GEMMA", "LFM"]
 """One format for each way to write arguments."""
 BAR = "\N{FULLWIDTH VERTICAL LINE}"

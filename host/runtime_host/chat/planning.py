@@ -1,12 +1,16 @@
 """Work out what a request's reply may hold."""
 
+import json
+from functools import lru_cache
+
 from .constraints import StructuralTags
 from .formats import harmony
 from .formats.catalogue import CHANNELS, START, Thinking
 from .formats.layout import Layout
 from .formats.markers import Markers
 from .formats.shapes import arguments_schema
-from .request import Message, NamedTool, Request
+from .keywords import Schema
+from .request import Message, NamedTool, Request, Tool
 from .template import Template
 from .vocabulary import Vocabulary
 
@@ -35,14 +39,21 @@ def plan_reply(request: Request, template: Template | None, prompt: str, vocabul
         Markers(vocabulary.tags, " ".join(spellings)),
         thinking,
         in_thought=bool(thinking and (resumed or thinking.left_open(prompt))),
+        resumed=bool(resumed),
         calls=calls,
         tools=tools,
         must_call=choice not in ("auto", "none"),
         many_calls=request.parallel_tool_calls and not named,
         constraint=constraint,
-        schemas={tool.name: arguments_schema(tool) for tool in tools},
+        schemas=_schemas(json.dumps([*map(vars, tools)])),
         channels=channels,
     )
+
+
+@lru_cache(maxsize=32)
+def _schemas(tools_json: str) -> dict[str, Schema]:
+    """An agent sends the same tools with every turn, and may send more than the cache of single schemas holds."""
+    return {tool["name"]: arguments_schema(Tool.model_construct(**tool)) for tool in json.loads(tools_json)}
 
 
 def _stops_in_thought(message: Message, thinking: Thinking) -> bool:

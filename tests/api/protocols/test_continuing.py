@@ -41,3 +41,9 @@ def test_the_last_turn_can_be_closed_with_or_without_a_new_one(admitted, path):
 def test_a_continuation_that_cannot_be_made_is_refused(server, fields):
     status, reply = server.call(CHAT, BODIES[CHAT] | {"continue_final_message": True} | fields)
     assert (status, "continue_final_message" in reply["error"]["message"]) == (400, True)
+
+
+def test_a_continued_thought_keeps_its_line_breaks(server, saying):
+    messages = [*user("Count."), {"role": "assistant", "content": "", "reasoning_content": "First, one."}]
+    [choice] = server.call(CHAT, {"messages": messages} | saying("\n\nThen two.</think>\n\nDone"))[1]["choices"]
+    assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == ("\n\nThen two.", "Done")

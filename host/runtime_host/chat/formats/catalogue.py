@@ -127,9 +127,15 @@ def _json_list(marker: str, end: str = "") -> Calls:
     return Calls(marker, '{"name": "', '", "arguments": ', Notation.JSON, "}", ", ", "[", "]" + end)
 
 
-TAUGHT = Calls("<tool_call>", '\n{"name": "', '", "arguments": ', Notation.JSON, "}\n</tool_call>", "<tool_call>")
-"""For a model that has no format. Were a line break to promise another call, a small one would call without end."""
-HERMES = TAUGHT._replace(between="\n<tool_call>", ends_thought=True)
+HERMES = Calls(
+    "<tool_call>",
+    '\n{"name": "',
+    '", "arguments": ',
+    Notation.JSON,
+    "}\n</tool_call>",
+    "\n<tool_call>",
+    ends_thought=True,
+)
 """Qwen2.5, QwQ, Qwen3, SmolLM3 and Granite 4."""
 QWEN_XML = Calls(
     "<tool_call>",

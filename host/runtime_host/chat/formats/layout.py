@@ -17,6 +17,8 @@ class Layout:
     """None if the model cannot think, or its prompt has already closed the thought."""
     in_thought: bool = False
     """The prompt has opened the thought."""
+    resumed: bool = False
+    """The prompt ends with the client's own start of that thought."""
     calls: Calls | None = None
     """None if the request has no tools."""
     tools: list[Tool] = field(default_factory=list)

@@ -86,9 +86,10 @@ class Parser:
             return None
         self.thinking, self._leftover = True, self._reason
         close = exactly(self._mark(thinking.close))
-        if thinking.label:
-            yield from reader.take(regex.compile(f"{exactly(thinking.label.rstrip())}(?=\n|{close})"))
-        yield from reader.before(NOT_NEWLINE)
+        if not self._layout.resumed:
+            if thinking.label:
+                yield from reader.take(regex.compile(f"{exactly(thinking.label.rstrip())}(?=\n|{close})"))
+            yield from reader.before(NOT_NEWLINE)
         end = f"(?P<close>{SPACE}{close})"
         if calls and calls.ends_thought:
             end += "|" + self._first_head(calls, calls.marker, known=True)
