@@ -79,35 +79,41 @@ class Conversation:
     """Chat messages. Reasoning, text and calls that follow each other make one assistant turn."""
 
     def __init__(self) -> None:
-        self.messages: list[Json] = []
+        self._turns: list[Json] = []
+
+    @property
+    def messages(self) -> list[Json]:
+        return [
+            turn | {"reasoning_content": "\n".join(turn["thoughts"])} if "thoughts" in turn else turn
+            for turn in self._turns
+        ]
 
     def say(self, role: str, parts: Sequence[str | Image]) -> None:
         if role == "assistant":
             self._assistant()["content"] += _parts(parts)
         else:
-            self.messages.append({"role": role, "content": _parts(parts)})
+            self._turns.append({"role": role, "content": _parts(parts)})
 
     def think(self, text: str) -> None:
         if text:
-            turn = self._assistant()
-            turn["reasoning_content"] = "\n".join(filter(None, [turn.get("reasoning_content"), text]))
+            self._assistant().setdefault("thoughts", []).append(text)
 
     def call(self, call_id: str, name: str, arguments: str | Json) -> None:
         self._assistant()["tool_calls"].append({"id": call_id, "function": {"name": name, "arguments": arguments}})
 
     def result(self, call_id: str, parts: Sequence[str | Image]) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": _parts(parts)})
+        self._turns.append({"role": "tool", "tool_call_id": call_id, "content": _parts(parts)})
 
     def forget_earlier_reasoning(self) -> None:
         """Drop the reasoning that comes before the user's last message."""
-        last_user = max((at for at, message in enumerate(self.messages) if message["role"] == "user"), default=0)
-        for message in self.messages[:last_user]:
-            message.pop("reasoning_content", None)
+        last_user = max((at for at, message in enumerate(self._turns) if message["role"] == "user"), default=0)
+        for message in self._turns[:last_user]:
+            message.pop("thoughts", None)
 
     def _assistant(self) -> Json:
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": [], "tool_calls": []})
-        return self.messages[-1]
+        if not self._turns or self._turns[-1]["role"] != "assistant":
+            self._turns.append({"role": "assistant", "content": [], "tool_calls": []})
+        return self._turns[-1]
 
 
 def _parts(parts: Sequence[str | Image]) -> list[Json]:
