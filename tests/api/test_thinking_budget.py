@@ -161,3 +161,18 @@ def test_a_lock_holds_the_new_fields_and_its_seed_of_minus_one_stays_fixed(model
         for name, value in {"repeat_penalty": 2, "min_tokens": 1, "stop_token_ids": [9], "thinking_budget": 2}.items():
             error = server.call(CHAT, body | {name: value})[1]["error"]
             assert (error["code"], error["param"]) == ("inference_parameter_conflict", name)
+
+
+def test_a_lock_that_thinks_takes_a_budget_and_any_lock_takes_a_repeated_default(models, tmp_path):
+    lock, folder = tmp_path / "lock.json", models["tokens"]
+    made = command("lock", "create", folder, "-o", lock, "--reasoning-effort=low", "--backend=cpu_amx", "--threads=1")
+    assert made.returncode == 0, made.stderr
+    with serving(folder, "--lock", lock) as server:
+        body = {"messages": user("hi"), "max_tokens": 8}
+        status, reply = server.call(MESSAGES, body | {"thinking": {"type": "enabled", "budget_tokens": 2}})
+        assert (status, reply["usage"]["output_tokens_details"]["thinking_tokens"]) == (200, 2 + 1)
+        for path, ask, usual in ((CHAT, body, False), ("/v1/completions", {"prompt": "hi", "max_tokens": 1}, True)):
+            assert server.call(path, ask | {"add_special_tokens": usual})[0] == 200
+            assert (
+                server.call(path, ask | {"add_special_tokens": not usual})[1]["error"]["param"] == "add_special_tokens"
+            )

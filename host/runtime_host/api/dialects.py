@@ -34,6 +34,7 @@ UNSET: Options = {
     **dict.fromkeys(("max_tokens", "n_predict", "num_predict"), (-1, -2)),
     **dict.fromkeys(("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens"), (-1,)),
     **dict.fromkeys(("reasoning_budget", "thinking_budget", "repeat_last_n", "t_max_predict_ms"), (-1,)),
+    **dict.fromkeys(("thinking.budget_tokens", "reasoning.max_tokens"), (-1,)),
     **dict.fromkeys(("n_probs", "top_logprobs"), (0,)),
 }
 """The numbers that mean the same as leaving a field out. `Request` knows those of `seed`."""
@@ -92,7 +93,9 @@ UNSUPPORTED: Options = {
 }
 """Options that would change the reply and cannot be honoured, each with its values that ask for nothing."""
 THINKING_SWITCHES = ("think", "enable_thinking", "reasoning", "reasoning.enabled", "thinking", "thinking.type")
-SWITCH_WORDS = {"on": True, "enabled": True, "adaptive": True, "off": False, "disabled": False}
+SWITCH_WORDS = {"on": True, "enabled": True, "adaptive": True, "off": False, "disabled": False, "auto": None}
+TAKE_A_LEVEL = ("think", "reasoning")
+"""The switches that take an effort too."""
 TIERS = {"flex": "background", "priority": "interactive", "fast": "interactive"}
 SAMPLERS = {
     "penalties": {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0},
@@ -113,12 +116,14 @@ def in_our_names(body: Json) -> tuple[Json, dict[str, str]]:
     refuse(body, UNSUPPORTED)
     if body.get("max_completion_tokens") is not None:
         body = body | {"max_tokens": None}  # OpenAI's newer name replaces its older one, which clients still send too.
+    if isinstance(stop := body.get("stop"), str):
+        body = body | {"stop": [stop]}
     fields = {name: value for name, value in body.items() if name not in UNSET or _given(body, name) is not None}
     sent: dict[str, str] = {}
     for name, spelling, value in _spellings(body):
-        if fields.get(name) is None:
+        if fields.get(name) in (None, []):  # Clients send an empty list of stops beside the one that they fill.
             fields[name], sent[name] = value, spelling
-        elif fields[name] != value:
+        elif value not in (fields[name], []):
             raise disagreement(sent.get(name, name), spelling)
     if fields.get("best_of") not in (None, 1, fields.get("n")):
         refuse(fields, {"best_of": ()}, "Leave it out, or set it to n.")
@@ -151,7 +156,7 @@ def _spellings(body: Json) -> Iterator[tuple[str, str, object]]:
     """Our name, the caller's name and the value, for each alias in the body."""
     for name, aliases in ALIASES.items():
         yield from ((name, alias, value) for alias in aliases if (value := _given(body, alias)) is not None)
-    for alias in ("think", "reasoning"):  # Besides on and off, these take a level.
+    for alias in TAKE_A_LEVEL:
         if isinstance(level := body.get(alias), str) and level not in SWITCH_WORDS:
             yield "reasoning_effort", alias, level
     if (exclude := _at(body, "reasoning.exclude")) is not None:
@@ -168,7 +173,7 @@ def _thinking_switch(fields: Json, sent: Mapping[str, str]) -> Json:
             switches[name] = value
         elif isinstance(value, dict) and name in ("reasoning", "thinking"):
             continue
-        elif value is not None and name not in sent.values():
+        elif value is not None and not (isinstance(value, str) and name in TAKE_A_LEVEL):
             raise RequestError(f"Invalid {name}: it should switch thinking on or off.", name)
     if not switches:
         return {}

@@ -70,6 +70,8 @@ def chat_request(body: Json) -> Translated:
 def completion_request(body: Json, suffix: str | None = None) -> Translated:
     """An empty `suffix` in the body asks for nothing, so a route that always fills in a middle gives its own."""
     fields, names = in_our_names(body)
+    if body.get("reasoning_effort") is None and "reasoning_effort" not in names:
+        fields.pop("reasoning_effort", None)  # A switch for thinking acts on the chat template, and here there is none.
     logprobs, top = fields.get("logprobs"), fields.get("top_logprobs")
     if top is not None:
         spelling = names.pop("top_logprobs", "top_logprobs")

@@ -34,7 +34,6 @@ FREE = {
 }
 FREE |= {"tenant", "occasion", "priority"}
 """What a request asks, as opposed to how it is answered. Every other field is locked, if only at its default."""
-EFFORT = {"reasoning_effort", "thinking_token_budget"}
 BOUNDED = {"max_tokens", "tools"}
 LONGEST_MS = 10**12
 
@@ -53,7 +52,9 @@ class LockedModel(Model):
         if terms.date and self._template:
             self._template.pin_date(terms.date)
         locked = locked_request(self, terms)
-        free = FREE | BOUNDED | (EFFORT if terms.any_effort else set())
+        free = FREE | BOUNDED | ({"reasoning_effort"} if terms.any_effort else set())
+        if terms.any_effort or locked.reasoning_effort:  # Anthropic's clients ask for an effort by giving a budget.
+            free.add("thinking_token_budget")
         self._fixed = {name: getattr(locked, name) for name in Request.model_fields if name not in free}
         self._preparing = 0
         self._open: dict[Stream, asyncio.TimerHandle] = {}

@@ -9,7 +9,18 @@ from datetime import datetime
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, InstanceOf, JsonValue, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    JsonValue,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 from pydantic.json_schema import SkipJsonSchema
 
 from runtime_host.scheduler.priority import LEVELS, MOST_PRIORITY
@@ -34,9 +45,19 @@ BILLING_HEADER = "x-anthropic-billing-header:"
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Bias = Annotated[float, Field(ge=-100, le=100)] | Literal[False]
-"""False bans the token."""
 Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+def _bias(given: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """Pydantic's own error would name a member of the union as if it were a field."""
+    try:
+        return validate(given)
+    except ValidationError:
+        raise ValueError("it should be a number from -100 to 100, or false") from None
+
+
+Bias = Annotated[Annotated[float, Field(ge=-100, le=100)] | Literal[False], WrapValidator(_bias)]
+"""False bans the token."""
 
 
 def _level(priority: object) -> object:
@@ -268,6 +289,14 @@ class Request(Checked):
     def _drop_random_seed(cls, fields: Any) -> Any:
         if isinstance(fields, dict) and type(fields.get("seed")) is int and fields["seed"] in RANDOM_SEEDS:
             return {name: value for name, value in fields.items() if name != "seed"}
+        return fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_usual_special_tokens(cls, fields: Any) -> Any:
+        """Its default depends on the kind of request, and a lock must see that a client only repeats it."""
+        if isinstance(fields, dict) and fields.get("add_special_tokens") is (fields.get("prompt") is not None):
+            return {name: value for name, value in fields.items() if name != "add_special_tokens"}
         return fields
 
     @model_validator(mode="before")

@@ -40,6 +40,9 @@ SAME = [
     ({"max_completion_tokens": 7, "n_predict": -1}, {"max_tokens": 7}),
     ({"max_completion_tokens": 7, "max_tokens": 9}, {"max_tokens": 7}),
     ({"stop_sequences": ["<s>"]}, {"stop_token_ids": [BOS]}),
+    ({"stop": "<s>", "stop_sequences": ["<s>"]}, {"stop_token_ids": [BOS]}),
+    ({"stop": [], "stop_sequences": ["<s>"]}, {"stop_token_ids": [BOS]}),
+    ({"stop": ["<s>"], "stop_sequences": []}, {"stop_token_ids": [BOS]}),
     ({"random_seed": 9}, {"seed": 9}),
     ({"logit_bias": [[50, 2.5], [60, 0]]}, {"logit_bias": {"50": 2.5, "60": 0}}),
     ({"logit_bias": [["<s>", -3], [BOS, 1]]}, {"logit_bias": {str(BOS): -2}}),
@@ -54,6 +57,9 @@ SAME_THINKING = [
     ({"thinking": {"type": "disabled"}}, {"reasoning_effort": "none"}),
     ({"think": True, "reasoning": {"effort": "low"}}, {"reasoning_effort": "low"}),
     ({"think": "high"}, {"reasoning_effort": "high"}),
+    ({"think": "high", "reasoning": "high", "reasoning_effort": "high"}, {"reasoning_effort": "high"}),
+    ({"thinking": {"type": "auto"}}, {}),
+    ({"thinking": {"budget_tokens": -1}, "reasoning": {"max_tokens": -1}}, {}),
     ({"enable_thinking": True}, {"chat_template_kwargs": {"enable_thinking": True}}),
     *[
         (fields, {"thinking_token_budget": 5})
@@ -277,6 +283,17 @@ def test_two_names_that_disagree_are_both_named(server, fields):
 def test_an_error_uses_the_callers_spelling(server, name, value):
     for path in ASK:
         assert name in refusal(server, path, {name: value})
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, "/completion"])
+def test_a_thinking_switch_changes_no_completion(given_to_engine, path):
+    for fields in ({"think": False}, {"enable_thinking": True}, {"thinking": {"type": "disabled"}}):
+        assert given_to_engine(path, fields) == given_to_engine(path, {})
+
+
+@pytest.mark.parametrize("bias", [101, True, "a"])
+def test_an_invalid_bias_is_named_by_its_token(server, bias):
+    assert server.call(CHAT, ASK[CHAT] | {"logit_bias": {"9": bias}})[1]["error"]["param"] == "logit_bias[9]"
 
 
 @pytest.mark.parametrize("seed", [-1, 4294967295])
