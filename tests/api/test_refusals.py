@@ -70,7 +70,7 @@ def refusal(server, *request, status=400, **options):
         (COMPLETIONS, "best_of", 2),
         (COMPLETIONS, "bad_words", ["a"]),
         (COMPLETIONS, "top_logprobs", 21),
-        (COMPLETIONS, "max_completion_tokens", 3),
+        (COMPLETIONS, "max_completion_tokens", -1),
         (COMPLETIONS, "min_tokens", 3),
         (COMPLETIONS, "stop_token_ids", [99999]),
         (COMPLETIONS, "thinking_token_budget", 5),
