@@ -8,7 +8,7 @@ import pytest
 
 from runtime_host.chat import Request, RequestError
 from runtime_host.chat.formats import catalogue
-from runtime_host.chat.formats.taught import TOOLS_ARE_OPTIONAL
+from runtime_host.chat.formats.smollm3 import TOOLS_ARE_OPTIONAL
 from runtime_host.chat.planning import plan_reply
 from runtime_host.chat.template import Template
 from runtime_host.chat.vocabulary import Vocabulary, load_tokenizer
@@ -172,7 +172,11 @@ def test_a_template_of_smollm3s_kind_is_told_that_it_may_answer(prompt):
     source = LISTS_TOOLS.replace("tools %}", "xml_tools %}").replace("{{ tools }}", "{{ xml_tools }}") + TEMPLATE
     text = prompt(source, [*user("a"), *calling(("weather", {"city": "Oslo"}))], tools=[WEATHER])
     assert text.startswith("Call with <tool_call>") and TOOLS_ARE_OPTIONAL in text
-    assert "result of call_0\n\nTell me the answer" in text
+    assert "result of call_0\n\nIf part of my request is still to do" in text
+    assert "I need to call weather first.\n</think>\n\n<tool_call>" in text
+    thought = [*user("a"), *calling(("weather", {}), reasoning_content="Hm.")]
+    assert "assistant\n<think>\nHm.\n</think>\n\n<tool_call>" in prompt(source, thought, tools=[WEATHER])
+    assert "Hm." not in prompt(source + "<think></think>", thought, tools=[WEATHER])
 
 
 def test_a_template_that_renders_calls_and_lists_no_tools_is_taught_its_own_format(prompt):

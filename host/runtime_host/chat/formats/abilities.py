@@ -11,6 +11,7 @@ from collections.abc import Container
 from typing import Any, Protocol
 
 from ..turns import Turn
+from . import smollm3
 from .catalogue import HERMES, Calls, calls_described_in, calls_of
 from .taught import TAUGHT_LIST
 
@@ -62,8 +63,7 @@ class Abilities:
         self.renders_results = bool(own) and "Shown result" in self._sample(_exchange("probe"))
         self.result_tags = "<tool_response>" in added_tokens and "<tool_response>" not in source
         """The model knows tags around a result, which its template leaves to the caller."""
-        self.always_calls = bool(self.listing) and "xml_tools" in source
-        """SmolLM3, given only its own tool section, makes a call for small talk and again after every result."""
+        self.is_smollm3 = bool(self.listing) and not self.renders_calls and smollm3.is_its_template(source)
         self._learn_habits()
 
     def render(self, render: Render, turns: list[Turn], tools: list[Turn]) -> str:

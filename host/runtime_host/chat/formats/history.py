@@ -7,8 +7,8 @@ from itertools import groupby
 from ..controls import Controls
 from ..request import Request
 from ..turns import Turn, TurnOrder, joined, with_user_first
-from . import taught
-from .abilities import Abilities, Render
+from . import smollm3, taught
+from .abilities import ASKING, Abilities, Render
 from .catalogue import SPACE, loosely
 from .writing import write_calls
 
@@ -27,16 +27,19 @@ class History:
         """What the system message must add."""
         if tools and not self._can.listing:
             return [taught.instructions(tools, self.calls)]
-        return [taught.TOOLS_ARE_OPTIONAL] if tools and self._can.always_calls else []
+        return [smollm3.TOOLS_ARE_OPTIONAL] if tools and self._can.is_smollm3 else []
 
     def render(self, request: Request, turns: list[Turn], tools: list[Turn], render: Render) -> str:
-        turns = self._reshaped(turns, self._defuse(taught.after_results(request)))
+        reminder = (smollm3 if self._can.is_smollm3 else taught).after_results(request)
+        turns = self._reshaped(turns, self._defuse(reminder))
         if tools and self._can.needs_user_first:
             turns = with_user_first(turns)
         if tools and self._can.renders_results and (answer_format := taught.answer_format(request)):
             # A system message of our own would displace the template's default one, which may teach the tools.
             turns = turns if turns[0]["role"] == "system" else with_user_first(turns)
             turns[0]["content"] = joined(turns[0]["content"], self._defuse(answer_format))
+        if self._can.is_smollm3 and not render([*turns[:1], ASKING]).rstrip().endswith("</think>"):  # Thinking is on.
+            turns = [*map(smollm3.with_thought, turns)]
         if not self._can.renders_calls:
             return self._can.render(render, [*map(self._calls_as_text, turns)], tools)
         for turn in () if self._can.takes_text_and_reasoning else turns:
@@ -62,7 +65,8 @@ class History:
 
     def _calls_as_text(self, turn: Turn) -> Turn:
         written = write_calls(self.calls, [call["function"] for call in turn.pop("tool_calls", ())])
-        return turn | {"content": "\n".join(filter(None, [turn["content"], written]))}
+        line_break = "\n" if written and turn["content"][-1:] not in ("", "\n") else ""
+        return turn | {"content": turn["content"] + line_break + written}
 
     def _reshaped(self, turns: list[Turn], reminder: str) -> list[Turn]:
         can, shaped = self._can, list[Turn]()
@@ -77,7 +81,7 @@ class History:
                 shaped += run
             elif can.renders_results and "tool_calls" in last:
                 shaped += self._answered(shaped.pop(), run)
-                if can.always_calls:
+                if can.is_smollm3:
                     shaped[-1]["content"] = joined(shaped[-1]["content"], reminder)
                 after_recast = False
             else:  # Some templates that do render results drop one that follows no call.

@@ -1,7 +1,7 @@
-"""The words that teach tool use to a model whose chat template says too little about it.
+"""The words that teach tool use to a model whose chat template says nothing about it.
 
-They were tuned on SmolLM2-1.7B-Instruct and SmolLM3-3B with benchmarks/agents. A small model's choice between a call
-and an answer moves a long way with small changes to them, so measure any edit.
+They were tuned on SmolLM2-1.7B-Instruct with benchmarks/agents. A small model's choice between a call and an answer
+moves a long way with small changes to them, so measure any edit.
 """
 
 import json
@@ -42,11 +42,6 @@ Assistant: There are seven.
 
 There are no other tools. Answer questions of general knowledge yourself."""
 """The examples are not turns of the conversation, or the model would take them for what this user had said."""
-
-TOOLS_ARE_OPTIONAL = (
-    "Tools are optional. If none of them is needed, as for greetings, conversation and general knowledge, "
-    "make no tool call and answer the user yourself in plain text."
-)
 
 
 def instructions(tools: list[dict[str, Any]], calls: Calls) -> str:
