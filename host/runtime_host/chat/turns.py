@@ -47,17 +47,7 @@ class TurnOrder:
 
     def fit(self, turns: list[Turn], new_turn: bool) -> list[Turn]:
         """If `new_turn`, the assistant is to begin a turn after these."""
-        fitted: list[Turn] = []
-        after_recast = False
-        for turn in turns:
-            recast = turn["role"] == "system" and not (self._later_system if fitted else self._leading_system)
-            turn = turn | {"role": "user"} if recast else dict(turn)
-            joins = (turn["role"] == "user" and (recast or after_recast)) or not self._repeats.get(turn["role"], True)
-            if joins and fitted and fitted[-1]["role"] == turn["role"] and "tool_calls" not in fitted[-1]:
-                fitted[-1] = _merged(fitted[-1], turn)
-            else:
-                fitted.append(turn)
-            after_recast = recast
+        fitted = [*map(_merged, self._runs(turns))]
         for turn in fitted:
             if not turn["content"] and "tool_calls" not in turn:
                 turn["content"] = self._empty.get(turn["role"], "")
@@ -69,6 +59,20 @@ class TurnOrder:
             fitted.append({"role": "user", "content": PLACEHOLDER})
         return fitted
 
+    def _runs(self, turns: list[Turn]) -> list[list[Turn]]:
+        """Groups the turns that must become one. A system message that the template does not take becomes a user's."""
+        runs: list[list[Turn]] = []
+        after_recast = False
+        for turn in turns:
+            recast = turn["role"] == "system" and not (self._later_system if runs else self._leading_system)
+            role, last = "user" if recast else turn["role"], runs[-1][-1] if runs else {}
+            joins = (role == "user" and (recast or after_recast)) or not self._repeats.get(role, True)
+            if not (joins and last.get("role") == role and "tool_calls" not in last):
+                runs.append([])
+            runs[-1].append(turn | {"role": role})
+            after_recast = recast
+        return runs
+
     def _shows(self, *roles: str) -> bool:
         """Whether the template takes these turns. Some refuse such an order, and some drop or move a turn."""
         turns = [{"role": role, "content": f"{PROBE} {index}"} for index, role in enumerate(roles)]
@@ -79,8 +83,9 @@ class TurnOrder:
         return bool(self._sample([{"role": each, "content": "" if each == role else PROBE} for each in roles]))
 
 
-def _merged(first: Turn, second: Turn) -> Turn:
-    merged = second | first | {"content": joined(first["content"], second["content"])}
-    if reasoning := joined(first.get("reasoning_content"), second.get("reasoning_content")):
+def _merged(run: list[Turn]) -> Turn:
+    """Only the last turn of a run has calls."""
+    merged = run[-1] | run[0] | {"content": joined(*(turn["content"] for turn in run))}
+    if reasoning := joined(*(turn.get("reasoning_content") for turn in run)):
         merged["reasoning_content"] = reasoning
     return merged
