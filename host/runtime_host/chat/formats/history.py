@@ -2,7 +2,8 @@
 
 import re
 import secrets
-from itertools import groupby
+from collections import defaultdict
+from itertools import chain, groupby
 
 from ..controls import Controls
 from ..request import Request
@@ -70,26 +71,21 @@ class History:
 
     def _reshaped(self, turns: list[Turn], reminder: str) -> list[Turn]:
         can, shaped = self._can, list[Turn]()
-        after_recast = False
         for is_result, group in groupby(self._with_results(turns), lambda turn: turn["role"] == "tool"):
             run, last = list(group), shaped[-1] if shaped else {}
             if not is_result:
-                if after_recast and run[0]["role"] == "user":  # The user's own words say what to do next.
-                    last["content"] = joined(last["content"].removesuffix("\n\n" + reminder), run.pop(0)["content"])
-                elif can.needs_answer and last.get("role") == "tool" and run[0]["role"] == "user":
+                if can.needs_answer and last.get("role") == "tool" and run[0]["role"] == "user":
                     shaped.append(self._order.empty_answer())
                 shaped += run
             elif can.renders_results and "tool_calls" in last:
                 shaped += self._answered(shaped.pop(), run)
                 if can.is_smollm3:
                     shaped[-1]["content"] = joined(shaped[-1]["content"], reminder)
-                after_recast = False
             else:  # Some templates that do render results drop one that follows no call.
                 names = {call.get("id"): call["function"]["name"] for call in last.get("tool_calls", ())}
                 texts = [taught.result_text(names.get(each.get("tool_call_id")), each["content"]) for each in run]
-                before = shaped.pop()["content"] if last.get("role") == "user" else ""
-                shaped.append({"role": "user", "content": joined(before, *texts, reminder)})
-                after_recast = True
+                shaped.append({"role": "user", "content": joined(*texts), "is_result": True})
+        shaped = _joined_to_users(shaped, reminder)
         asked = [turn for turn in shaped if turn["role"] == "user"]
         drops_system = can.renders_results and not can.keeps_system
         if drops_system and asked and shaped[0]["role"] == "system" and shaped[-1] is not asked[-1]:
@@ -117,10 +113,24 @@ class History:
                 result.setdefault("name", calling["tool_calls"][0]["function"]["name"])
         if self._can.shows_many_calls or not self._can.renders_calls:
             return [calling, *results]
+        by_id = defaultdict(list)
+        for result in results:
+            by_id[result.get("tool_call_id")].append(result)
         turns = []
         for call in calling["tool_calls"]:
-            turns.append(calling | {"tool_calls": [call]})
-            turns += [result for result in results if result.get("tool_call_id") == call.get("id")]
-            results = [result for result in results if result.get("tool_call_id") != call.get("id")]
+            turns += [calling | {"tool_calls": [call]}, *by_id.pop(call.get("id"), ())]
             calling = {"role": "assistant", "content": ""}
-        return turns + results
+        return [*turns, *chain(*by_id.values())]
+
+
+def _joined_to_users(turns: list[Turn], reminder: str) -> list[Turn]:
+    """Results that have become a user's text make one turn with the user's own turns beside them."""
+    shaped = []
+    for is_user, group in groupby(turns, lambda turn: turn["role"] == "user"):
+        run = list(group)
+        if is_user and any("is_result" in turn for turn in run):
+            # Where the user has the last word, that says what to do next.
+            texts = [*(turn["content"] for turn in run), reminder if "is_result" in run[-1] else None]
+            run = [{"role": "user", "content": joined(*texts)}]
+        shaped += run
+    return shaped
