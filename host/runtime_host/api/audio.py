@@ -1,6 +1,6 @@
 """OpenAI's routes for speech."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 from fastapi import APIRouter, Response
@@ -15,7 +15,7 @@ from runtime_host.chat.transcripts import Style, Transcript, heading
 from runtime_host.serving import Unavailable
 from runtime_host.spec import HostError
 
-from .field_aliases import Alias, refuse_unsupported, translated
+from .field_aliases import Alias, Options, refuse, translated
 from .holding import hold_model
 from .http import Json, arriving, dumps, error_body, json_response
 from .streaming import EVENT_HEADERS, unless_disconnected
@@ -27,7 +27,7 @@ router = APIRouter(prefix="/v1/audio")
 
 MOST_UPLOAD_BYTES = 2**31
 MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
-UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
+UNSUPPORTED: Options = {
     # OpenAI's.
     "timestamp_granularities": ("segment",),
     "chunking_strategy": ("auto",),
@@ -136,7 +136,7 @@ async def _read_form(http: HttpRequest) -> tuple[BinaryIO, Json]:
         if value:  # A form's blank field is one left out.
             field = name.partition("[")[0]
             fields[name] = _scalar.validate_python(value) if field in SCALARS and isinstance(value, str) else value
-            refuse_unsupported({field: fields[name]}, UNSUPPORTED)
+            refuse({field: fields[name]}, UNSUPPORTED)
     return upload.file, fields
 
 

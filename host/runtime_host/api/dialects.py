@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping
 
 from runtime_host.chat import RequestError
 
+from .field_aliases import Options, disagreement, refuse, value_at
 from .http import Json
-
-Options = Mapping[str, tuple[object, ...]]
 
 ALIASES = {
     "max_tokens": ("max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict"),
@@ -132,23 +131,8 @@ def in_our_names(body: Json) -> tuple[Json, dict[str, str]]:
     return fields | _thinking_switch(fields, sent) | _sampler_chain(fields), sent
 
 
-def refuse(body: Json, options: Options, advice: str = "Leave it out.") -> None:
-    """`options` cannot be honoured. Each is given with its values that ask for nothing."""
-    for name, harmless in options.items():
-        if (value := _at(body, name)) is not None and value not in harmless:
-            raise RequestError(f"This server does not support {name}. {advice}", name, "unsupported_parameter")
-
-
-def _at(body: Json, path: str) -> object:
-    outer, _, inner = path.partition(".")
-    value = body.get(outer)
-    if inner:
-        return value.get(inner) if isinstance(value, dict) else None
-    return value
-
-
 def _given(body: Json, path: str) -> object:
-    value = _at(body, path)
+    value = value_at(body, path)
     return None if type(value) is int and value in UNSET.get(path, ()) else value
 
 
@@ -159,7 +143,7 @@ def _spellings(body: Json) -> Iterator[tuple[str, str, object]]:
     for alias in TAKE_A_LEVEL:
         if isinstance(level := body.get(alias), str) and level not in SWITCH_WORDS:
             yield "reasoning_effort", alias, level
-    if (exclude := _at(body, "reasoning.exclude")) is not None:
+    if (exclude := value_at(body, "reasoning.exclude")) is not None:
         yield "include_reasoning", "reasoning.exclude", not exclude if isinstance(exclude, bool) else exclude
 
 
@@ -167,7 +151,7 @@ def _thinking_switch(fields: Json, sent: Mapping[str, str]) -> Json:
     """Off is the effort "none". On with no effort is the template's `enable_thinking`, which leaves it its default."""
     switches: dict[str, bool] = {}
     for name in THINKING_SWITCHES:
-        value = _at(fields, name)
+        value = value_at(fields, name)
         value = SWITCH_WORDS.get(value, value) if isinstance(value, str) else value
         if isinstance(value, bool):
             switches[name] = value
@@ -180,7 +164,7 @@ def _thinking_switch(fields: Json, sent: Mapping[str, str]) -> Json:
     effort, variables = fields.get("reasoning_effort"), fields.get("chat_template_kwargs") or {}
     if effort is not None:
         switches[sent.get("reasoning_effort", "reasoning_effort")] = effort != "none"
-    if isinstance(enabled := _at(fields, "chat_template_kwargs.enable_thinking"), bool):
+    if isinstance(enabled := value_at(fields, "chat_template_kwargs.enable_thinking"), bool):
         switches["chat_template_kwargs.enable_thinking"] = enabled
     first, on = next(iter(switches.items()))
     if other := next((name for name, value in switches.items() if value != on), None):
@@ -216,7 +200,3 @@ def _sampler_chain(fields: Json) -> Json:
         message = f"This server does not support this order of samplers. Use {', '.join(SAMPLERS)}, or leave it out."
         raise RequestError(message, "samplers", "unsupported_parameter")
     return settings
-
-
-def disagreement(first: str, second: str) -> RequestError:
-    return RequestError(f"{first} and {second} set the same thing, and disagree. Send only one.", second)

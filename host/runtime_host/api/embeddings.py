@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import secrets
-from collections.abc import Mapping
 from typing import Literal, TypeVar
 
 from fastapi import APIRouter, Response
@@ -14,14 +13,14 @@ from runtime_host.chat import Checked, Model, RequestError
 from runtime_host.chat.embeddings import EmbeddingRequest, RerankRequest, embed, rerank
 from runtime_host.spec import Floats
 
-from .field_aliases import Alias, refuse_unsupported, translated
+from .field_aliases import Alias, Options, refuse, translated
 from .holding import hold_model
 from .http import Json, dumps, json_response, read_body
 from .streaming import unless_disconnected
 
 router = APIRouter()
 
-UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
+UNSUPPORTED: Options = {
     "add_special_tokens": (True,),
     "embed_dtype": ("float32",),
     "embedding_types": (["float"],),
@@ -116,9 +115,9 @@ async def reranking(http: HttpRequest) -> Response:
     return json_response({"id": f"rerank-{secrets.token_hex(12)}", **facts, "results": results})
 
 
-async def _read(http: HttpRequest, unsupported: Mapping[str, tuple[object, ...]]) -> Json:
+async def _read(http: HttpRequest, unsupported: Options) -> Json:
     body = await read_body(http)
-    refuse_unsupported(body, unsupported)
+    refuse(body, unsupported)
     if str(body.get("truncate")).lower() == "start":  # Cohere gives the side in the same field.
         return body | {"truncation_side": "left"}
     return body

@@ -8,6 +8,9 @@ from runtime_host.chat import RequestError
 
 from .http import Json, dumps
 
+Options = Mapping[str, tuple[object, ...]]
+"""Fields that cannot be honoured, each with its values that ask for what is done anyway."""
+
 
 class Alias(NamedTuple):
     field: str
@@ -16,11 +19,23 @@ class Alias(NamedTuple):
     """Our value for each of its own, with strings in lower case. With None, the values are the same."""
 
 
-def refuse_unsupported(fields: Mapping[str, Any], neutral: Mapping[str, tuple[object, ...]]) -> None:
-    """`neutral` has the fields that are not implemented, each with the values that ask for what is done anyway."""
-    for name, value in fields.items():
-        if value is not None and value not in (allowed := neutral.get(name, (value,))):
-            raise _unsupported(name, allowed[:1])
+def refuse(body: Json, options: Options, advice: str = "Leave it out.") -> None:
+    for name, neutral in options.items():
+        if (value := value_at(body, name)) is not None and value not in neutral:
+            raise _unsupported(name, neutral[:1], advice)
+
+
+def disagreement(first: str, second: str) -> RequestError:
+    return RequestError(f"{second} contradicts {first}: they set one thing, and disagree. Send only one.", second)
+
+
+def value_at(body: Json, path: str) -> object:
+    """A dot in the path reaches into an object."""
+    outer, _, inner = path.partition(".")
+    value = body.get(outer)
+    if inner:
+        return value.get(inner) if isinstance(value, dict) else None
+    return value
 
 
 @contextmanager
@@ -39,7 +54,7 @@ def translated(fields: Mapping[str, Any], aliases: Mapping[str, Alias]) -> Itera
         if field not in ours:
             ours[field], spellings[field] = value, name
         elif ours[field] != value:
-            raise RequestError(f"{name} contradicts {spellings.get(field, field)}. Send only one of them.", name)
+            raise disagreement(spellings.get(field, field), name)
     try:
         yield ours
     except RequestError as error:
@@ -50,7 +65,7 @@ def translated(fields: Mapping[str, Any], aliases: Mapping[str, Alias]) -> Itera
         raise RequestError(message, name + bracket + rest, error.code, error.status) from None
 
 
-def _unsupported(name: str, allowed: tuple[object, ...]) -> RequestError:
-    spelt = (each if isinstance(each, str) else dumps(each) for each in allowed)
-    choice = f"can only be {' or '.join(spelt)}" if allowed else "is not supported"
-    return RequestError(f"{name} {choice}.", name, "unsupported_parameter")
+def _unsupported(name: str, allowed: tuple[object, ...], advice: str = "Leave it out.") -> RequestError:
+    spelt = " or ".join(each if each and isinstance(each, str) else dumps(each) for each in allowed)
+    fault = f"On this server {name} can only be {spelt}" if allowed else f"{name} is not supported by this server"
+    return RequestError(f"{fault}. {advice}", name, "unsupported_parameter")

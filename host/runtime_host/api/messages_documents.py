@@ -6,7 +6,7 @@ from typing import Any
 from runtime_host.chat import Checked
 from runtime_host.chat.images import Image
 
-from .dialects import refuse
+from .field_aliases import refuse
 from .http import Json
 from .translating import Typed, texts_of, unsupported, within
 

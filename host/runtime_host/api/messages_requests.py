@@ -9,7 +9,7 @@ from pydantic import Field
 from runtime_host.chat import Checked, JsonSchema, NamedTool, Request
 from runtime_host.chat.images import AS_DATA, Image
 
-from .dialects import Options, disagreement, refuse
+from .field_aliases import Options, disagreement, refuse
 from .http import Json
 from .messages_documents import document, search_result
 from .messages_tools import Offer

@@ -6,7 +6,8 @@ from pydantic import Field
 
 from runtime_host.chat import Alternatives, Checked, NamedTool, Request, RequestError, Tool
 
-from .dialects import disagreement, in_our_names, refuse
+from .dialects import in_our_names
+from .field_aliases import disagreement, refuse
 from .http import Json
 from .openai_constraints import constraint_of
 from .translating import Translated, renamed, within

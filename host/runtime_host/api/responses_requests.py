@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field
 from runtime_host.chat import Checked, Constraint, JsonObject, JsonSchema, Request, RequestError
 from runtime_host.chat.images import Image
 
-from .dialects import Options, refuse
+from .field_aliases import Options, refuse
 from .http import Json
 from .responses_tools import CUSTOM_FIELD, Target, Toolbox
 from .translating import Conversation, Translated, as_image, listed, passed_on, renamed, texts_of, unsupported, within

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from runtime_host.chat import Checked, Request, RequestError
 from runtime_host.chat.images import Image
 
-from .dialects import Options, in_our_names, refuse
+from .dialects import in_our_names
+from .field_aliases import Options, refuse
 from .http import Json
 from .openai_constraints import constraint_of
 

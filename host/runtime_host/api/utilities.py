@@ -11,7 +11,7 @@ from runtime_host.chat.vocabulary import Vocabulary
 from runtime_host.serving import Unavailable
 from runtime_host.serving.memory import return_memory
 
-from .dialects import disagreement, refuse
+from .field_aliases import disagreement, refuse
 from .holding import hold_model
 from .http import Json, json_response, read_body
 from .openai_requests import chat_request
