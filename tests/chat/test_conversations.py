@@ -168,8 +168,10 @@ def test_a_published_tool_section_is_the_one_that_transformers_writes(prompt, to
     assert prompt(name, user("a"), tools=[WEATHER]) == expected
 
 
-def test_a_template_of_smollm3s_kind_is_told_that_it_may_answer(prompt):
+def test_a_template_of_smollm3s_kind_is_told_that_it_may_answer(prompt, templates):
     source = LISTS_TOOLS.replace("tools %}", "xml_tools %}").replace("{{ tools }}", "{{ xml_tools }}") + TEMPLATE
+    source += "{# <think>\\n\\n</think>\\n #}"
+    assert templates(source).thinking.gap == "\n\n"
     text = prompt(source, [*user("a"), *calling(("weather", {"city": "Oslo"}))], tools=[WEATHER])
     assert text.startswith("Call with <tool_call>") and TOOLS_ARE_OPTIONAL in text
     assert "result of call_0\n\nIf part of my request is still to do" in text

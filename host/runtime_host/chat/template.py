@@ -20,6 +20,7 @@ from runtime_host.spec import LoadError
 from .checked import RequestError
 from .controls import Controls
 from .effort import Effort
+from .formats import smollm3
 from .formats.abilities import Abilities, Render
 from .formats.catalogue import CHANNELS, Calls, thinking_of
 from .formats.history import GENERIC_TAGS, History
@@ -67,7 +68,7 @@ class Template:
         self._date_codes = set(DATE_CODE.findall(source))
         self._pinned: datetime | None = None
         self.controls = Controls(tokenizer.backend_tokenizer, source + GENERIC_TAGS)
-        self.thinking = thinking_of(source)
+        self.thinking = smollm3.THINKING if smollm3.is_its_template(source) else thinking_of(source)
         self._reserved = {"messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
         self._only_parts = False
         if PROBE not in self._sample(ASKING):  # A vision model's template may take a string for an empty list of parts.

@@ -5,7 +5,13 @@ Given that section alone, it makes a call on every turn: for small talk, and aga
 
 from ..request import Request
 from ..turns import Turn
+from .catalogue import THINK
 
+THINKING = THINK
+"""Its template has one line break after an empty thought, but the model writes two after a real one.
+
+Held to one by a grammar, it makes a call where it meant to answer.
+"""
 TOOLS_ARE_OPTIONAL = (
     "Tools are optional. If none of them is needed, as for greetings, conversation and general knowledge, "
     "make no tool call and answer the user yourself in plain text."
@@ -14,7 +20,7 @@ TOOLS_ARE_OPTIONAL = (
 
 def is_its_template(source: str) -> bool:
     """No other family's template has this variable, and fine-tunes keep it when they change the model's name."""
-    return "xml_tools" in source
+    return "xml_tools" in source and THINK.open in source
 
 
 def after_results(request: Request) -> str:
