@@ -129,7 +129,8 @@ def test_defaults_are_those_of_transformers(model_type, given):
     derived = {"rope_parameters", "num_key_value_heads", "head_dim", "sliding_window", "layer_types"}
     for name, value in ours.model_dump(exclude=derived).items():
         assert value == getattr(theirs, name), name
-    assert ours.rope_parameters.model_dump(exclude={"partial_rotary_factor"}) == theirs.rope_parameters
+    gguf_only = {"amplitude_scale": 1}
+    assert ours.rope_parameters.model_dump(exclude={"partial_rotary_factor"}) == theirs.rope_parameters | gguf_only
     assert ours.kv_heads == theirs.num_key_value_heads
     assert ours.head_size == getattr(theirs, "head_dim", theirs.hidden_size // theirs.num_attention_heads)
     every_layer = "sliding_attention" if model_type == "mistral" else "full_attention"
