@@ -222,7 +222,7 @@ def test_reranking(server):
         ("embeddings", {"endianness": "big"}, "endianness", "little"),
         ("embeddings", {"padding": "max_length"}, "padding", "do_not_pad"),
         ("embeddings", {"return_multivector": True}, "return_multivector", "false"),
-        ("embeddings", {"chat_template": "x"}, "chat_template", "not supported"),
+        ("embeddings", {"chat_template": "x"}, "chat_template", "does not support chat_template"),
         ("rerank", {"model": RERANKER, "raw_scores": True}, "raw_scores", "false"),
         ("rerank", {"model": RERANKER, "use_activation": False}, "use_activation", "true"),
         ("rerank", {"model": RERANKER, "documents": None, "texts": [3]}, "texts[0]", "string"),

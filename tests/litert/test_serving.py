@@ -64,8 +64,16 @@ def test_the_other_protocols_answer(server):
     assert completion.choices[0].text == "one, two,"
 
 
-def test_a_call_is_parsed(chat):
-    [call] = chat("Weather", tools=TOOLS).choices[0].message.tool_calls
+def test_a_call_is_parsed(tmp_path):
+    """The template names the format that the tiny model has learnt. The taught prompt would not fit its context."""
+    (template := tmp_path / "tools.jinja").write_text(
+        "{{ bos_token }}<|start|>system\nWrite <tool_call>, a name and arguments, </tool_call>: {{ tools }}<|end|>\n"
+        "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+        "<|start|>assistant{{ '\\n' }}"
+    )
+    with serving(TINY, "--threads", 1, "--chat-template", template) as server:
+        request = {"model": str(TINY), "messages": user("Weather"), "tools": TOOLS, "temperature": 0}
+        [call] = server.client.chat.completions.create(**request).choices[0].message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
 
 

@@ -67,5 +67,5 @@ def translated(fields: Mapping[str, Any], aliases: Mapping[str, Alias]) -> Itera
 
 def _unsupported(name: str, allowed: tuple[object, ...], advice: str = "Leave it out.") -> RequestError:
     spelt = " or ".join(each if each and isinstance(each, str) else dumps(each) for each in allowed)
-    fault = f"can only be {spelt}" if allowed else "is not supported"
-    return RequestError(f"Invalid {name}: on this server it {fault}. {advice}", name, "unsupported_parameter")
+    choice = f"It can only be {spelt}. " if allowed else ""
+    return RequestError(f"This server does not support {name}. {choice}{advice}", name, "unsupported_parameter")

@@ -177,7 +177,8 @@ def texts_of(content: object, param: str, **readers: Callable[[Json], Part | lis
 
 
 def _rename(error: RequestError, param: str) -> None:
-    error.args = (str(error).replace(f"Invalid {error.param}:", f"Invalid {param}:", 1),)
+    message = str(error).replace(f"Invalid {error.param}:", f"Invalid {param}:", 1)
+    error.args = (message.replace(f"does not support {error.param}.", f"does not support {param}.", 1),)
     error.param = param
 
 
