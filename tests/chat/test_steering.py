@@ -114,7 +114,8 @@ def test_a_request_inherits_turns_off_or_overrides_the_default(base, profile, tm
         def ask(path="/v1/chat/completions", **fields):
             body = {"model": str(base), "messages": user("hi"), "max_tokens": 12, "temperature": 0} | fields
             status, reply = server.call(path, body)
-            return reply["error"]["message"] if status != 200 else reply["choices"][0]["message"]["content"]
+            # The template opens a thought, which a random model never closes.
+            return reply["error"]["message"] if status != 200 else reply["choices"][0]["message"]["reasoning_content"]
 
         reference = {"id": "other", "revision": 1, "contentHash": json.loads(other.read_text())["contentHash"]}
         assert ask() == ask(steering="default") != ask(steering=None) == ask(steering="off")
