@@ -22,6 +22,11 @@ from support.text_models import user
 PROMPT = random_tokens(80)
 
 
+def thought_in(chunk):
+    """The template opens a thought, which a random model never closes."""
+    return getattr(chunk.choices[0].delta, "reasoning_content", None) or ""
+
+
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     return chat_model(tmp_path_factory.mktemp("base"), "llama", dtype="float32")
@@ -80,7 +85,8 @@ def test_unloading_waits_for_running_requests(server, adapters):
     eventually(lambda: "brief" not in str(server.call("/admin/adapters", None, server.admin)))
     with pytest.raises(openai.NotFoundError):
         ask("brief")
-    texts = ["".join(chunk.choices[0].delta.content or "" for chunk in each) for each in (stream, ask("first"))]
+    texts = ["".join(thought_in(chunk) for chunk in each) for each in (stream, ask("first"))]
+    assert all(texts)
     unloading.join()
     assert texts[0] == texts[1] and answers[0][0] == 200
 
