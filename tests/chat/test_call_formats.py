@@ -16,12 +16,11 @@ from runtime_host.chat.formats.catalogue import (
     CHANNELS,
     THINK,
     THINKING,
-    Calls,
-    Notation,
     calls_described_in,
     calls_of,
     thinking_of,
 )
+from runtime_host.chat.formats.taught import TAUGHT_LIST
 from runtime_host.chat.formats.writing import write_calls
 from support.formats import WEATHER
 from support.replies import FORMATS, Replies
@@ -40,7 +39,6 @@ OSLO, NOW = ("weather", {"city": "Oslo"}), ("now", {})
 RICH = ("weather.all", {"z": None, "s": "1 </b>\n\"é\" \\n 'x', y)", "o": {"k": [1.5, None, "]"]}, "n": -2, "b": True})
 GRANITE_THINKING, GEMMA_THINKING, MISTRAL_THINKING = THINKING[0], *THINKING[-2:]
 ANSWER = {"type": "json_schema", "strict": True, "json_schema": {"type": "object", "required": ["city"]}}
-TAUGHT_LIST = Calls("<tool_call>", '{"name": "', '", "arguments": ', Notation.JSON, "}", ", ", "[", "]</tool_call>")
 
 each_format = pytest.mark.parametrize("name", [*FORMATS, pytest.param(TAUGHT_LIST, id="taught-list")])
 both_ways = pytest.mark.parametrize("tokens", [True, False], ids=["tokens", "text"])

@@ -5,7 +5,6 @@ no calls, and DeepSeek V3's does the opposite.
 """
 
 import hashlib
-import json
 import re
 from collections.abc import Container
 from typing import Any, Protocol
@@ -14,6 +13,7 @@ from ..turns import Turn
 from . import smollm3
 from .catalogue import HERMES, Calls, calls_described_in, calls_of
 from .taught import TAUGHT_LIST
+from .writing import json_text
 
 LISTINGS = "tools", "xml_tools", "system.tools", "system.functions"
 """Where templates read the tools: the usual variable, that of SmolLM3's first template, and the fields of the system
@@ -75,7 +75,7 @@ class Abilities:
             return render(turns, **{self.listing: tools})
         system, *rest = turns if turns[0]["role"] == "system" else [{"role": "system", "content": ""}, *turns]
         listed = [tool["function"] for tool in tools] if field == "tools" else tools
-        return render([system | {field: _json(listed)}, *rest])
+        return render([system | {field: json_text(listed)}, *rest])
 
     def _sample(self, turns: list[Turn]) -> str:
         try:
@@ -138,12 +138,8 @@ class Abilities:
     def _typed_call(self, call: Turn) -> Turn:
         function = call["function"]
         if self._wants_strings:
-            call = call | {"function": function | {"arguments": _json(function["arguments"])}}
+            call = call | {"function": function | {"arguments": json_text(function["arguments"])}}
         return call | {"id": _short_id(call.get("id", ""))} if self._wants_short_ids else call
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _short_id(given: str) -> str:

@@ -123,7 +123,7 @@ class Thinking(NamedTuple):
         return " ".join([self.open, self.close, self.gap, self.before_answer, *self.after_answer])
 
 
-def _json_list(marker: str, end: str = "") -> Calls:
+def json_list(marker: str, end: str = "") -> Calls:
     return Calls(marker, '{"name": "', '", "arguments": ', Notation.JSON, "}", ", ", "[", "]" + end)
 
 
@@ -159,7 +159,7 @@ LLAMA = Calls(
     bare=True,
     variants=(("before_name", '{"type": "function", "name": "'), ("after_name", '", "arguments": '), ("between", "\n")),
 )
-MISTRAL = _json_list("[TOOL_CALLS]")._replace(before_id=', "id": "')
+MISTRAL = json_list("[TOOL_CALLS]")._replace(before_id=', "id": "')
 """Mistral 7B and Nemo."""
 MISTRAL_ARGS = Calls("[TOOL_CALLS]", "", "[ARGS]", Notation.JSON, "", "[TOOL_CALLS]", ends_thought=True)
 """Devstral, Ministral 3 and Magistral."""
@@ -167,13 +167,13 @@ MISTRAL_CALL_ID = MISTRAL_ARGS._replace(before_id="[CALL_ID]", id_after_name=Tru
 """Mistral Small 3.2."""
 HARMONY = Calls(" to=", "functions.", f"{CHANNEL}commentary json{MESSAGE}", Notation.JSON, "", f"<|call|>{START}")
 """gpt-oss. Its replies are sequences of messages, which harmony.py reads."""
-GRANITE = _json_list("<|tool_call|>")._replace(variants=(("marker", "<tool_call>"),))
+GRANITE = json_list("<|tool_call|>")._replace(variants=(("marker", "<tool_call>"),))
 """Granite 3."""
-PHI = _json_list("<|tool_call|>", "<|/tool_call|>")._replace(
+PHI = json_list("<|tool_call|>", "<|/tool_call|>")._replace(
     variants=(("marker", "functools"), ("marker", ""), ("after_name", '", "parameters": '), ("end", "]"))
 )
 """Phi-4-mini."""
-NEMOTRON = _json_list("<TOOLCALL>", "</TOOLCALL>")
+NEMOTRON = json_list("<TOOLCALL>", "</TOOLCALL>")
 """Nemotron Nano v2."""
 LFM = Calls("<|tool_call_start|>", "", "", Notation.PYTHON, "", ", ", "[", "]<|tool_call_end|>", text_after=True)
 OLMO = Calls("<function_calls>", "", "", Notation.PYTHON, "", "\n", end="</function_calls>")

@@ -9,10 +9,10 @@ from typing import Any
 
 from ..constraints import JsonSchema
 from ..request import NamedTool, Request
-from .catalogue import Calls, Notation
+from .catalogue import Calls, json_list
 from .writing import write_calls
 
-TAUGHT_LIST = Calls("<tool_call>", '{"name": "', '", "arguments": ', Notation.JSON, "}", ", ", "[", "]</tool_call>")
+TAUGHT_LIST = json_list("<tool_call>", "</tool_call>")
 """For a model that has no format. SmolLM2 was trained on this one, and larger models follow any."""
 
 INSTRUCTIONS = """You have access to the following tools:

@@ -23,21 +23,21 @@ def is_bare_key(key: str) -> bool:
 def _arguments(notation: Notation, arguments: Mapping[str, Any]) -> str:
     if tags := TAGS.get(notation):
         values = (
-            (key, tags.before_string + value if isinstance(value, str) else tags.before_json + _json(value))
+            (key, tags.before_string + value if isinstance(value, str) else tags.before_json + json_text(value))
             for key, value in arguments.items()
         )
         return "".join(f"{tags.before_key}{key}{value}{tags.after_value}\n" for key, value in values)
     if notation is Notation.PYTHON:
         return f"({', '.join(f'{key}={_python(value)}' for key, value in arguments.items())})"
-    return _quoted(arguments) if notation is Notation.QUOTED else _json(arguments)
+    return _quoted(arguments) if notation is Notation.QUOTED else json_text(arguments)
 
 
-def _json(value: object) -> str:
+def json_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
 def _python(value: object) -> str:
-    return repr(value) if value is None or isinstance(value, bool) else _json(value)
+    return repr(value) if value is None or isinstance(value, bool) else json_text(value)
 
 
 def _quoted(value: object) -> str:
@@ -48,4 +48,4 @@ def _quoted(value: object) -> str:
         )
     if isinstance(value, list):
         return f"[{','.join(map(_quoted, value))}]"
-    return QUOTE + value + QUOTE if isinstance(value, str) else _json(value)
+    return QUOTE + value + QUOTE if isinstance(value, str) else json_text(value)
